@@ -1,0 +1,57 @@
+# Every target sets up what it needs inside this folder. NEXT=1 picks the newest Airflow and pydantic-ai.
+PYTHON ?= python3
+SUFFIX := $(if $(NEXT),-next)
+VENV := .venv$(SUFFIX)
+GROUPS := --group test $(if $(NEXT),,--group harness --group lint)
+READY := $(VENV)/.ready
+
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+export AIRFLOW_HOME := $(CURDIR)/.local/airflow$(SUFFIX)
+export AIRFLOW_CONFIG := $(AIRFLOW_HOME)/airflow.cfg
+export AIRFLOW__DATABASE__SQL_ALCHEMY_CONN := sqlite:///$(AIRFLOW_HOME)/airflow.db
+export AIRFLOW__CORE__DAGS_FOLDER := $(CURDIR)/dags
+export AIRFLOW__CORE__LOAD_EXAMPLES := False
+export PYDANTIC_AI_NO_VERSION_CHECK := 1
+
+.PHONY: demo test lint bench shell constraints bubblewrap
+
+demo: $(AIRFLOW_HOME)/.ready bubblewrap
+	$(VENV)/bin/airflow dags test agents_demo
+
+test: $(READY) bubblewrap
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+lint: $(READY)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+bench: $(READY) bubblewrap
+	$(VENV)/bin/python -m tests.benchmarks $(ARGS)
+
+# A shell in which `airflow` is this folder's Airflow.
+shell: $(AIRFLOW_HOME)/.ready bubblewrap
+	@$${SHELL:-sh}
+
+PIN := $(VENV)/bin/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \
+	--all-extras --group test pyproject.toml
+constraints: $(VENV)/bin/uv
+	$(PIN) --group harness --group lint --output-file constraints.txt
+	echo 'apache-airflow>=3.4.0b1' | $(PIN) - --output-file constraints-next.txt
+
+bubblewrap:
+	@scripts/need-bubblewrap
+
+$(VENV)/bin/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet uv
+
+$(READY): $(VENV)/bin/uv pyproject.toml constraints$(SUFFIX).txt
+	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV) --constraint constraints$(SUFFIX).txt \
+		--all-extras --requirement pyproject.toml --editable . $(GROUPS)
+	touch $@
+
+$(AIRFLOW_HOME)/.ready: $(READY)
+	$(VENV)/bin/airflow db migrate
+	touch $@

@@ -1,0 +1,46 @@
+"""Run LLM agents as Apache Airflow tasks.
+
+Airflow imports this package in every process, so each name is loaded only when it is first used. Dags should
+import from `airflow.providers.agents`, which the Dag processor loads once for all files.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "AgentConfigError": "errors",
+    "AgentOperator": "operators.agent",
+    "JournalError": "errors",
+    "LocalSandboxBackend": "sandbox.backends.local",
+    "SandboxBackend": "sandbox.backend",
+    "SandboxError": "errors",
+    "SandboxSpec": "sandbox.backend",
+    "SandboxTerminalError": "errors",
+    "SandboxToolset": "sandbox.toolset",
+    "agent_task": "decorators.agent",
+    "idempotency_key": "journal.calls",
+    "unsafe_to_repeat": "journal.calls",
+}
+
+if TYPE_CHECKING:
+    from airflow_provider_agents.decorators.agent import agent_task as agent_task
+    from airflow_provider_agents.errors import AgentConfigError as AgentConfigError
+    from airflow_provider_agents.errors import JournalError as JournalError
+    from airflow_provider_agents.errors import SandboxError as SandboxError
+    from airflow_provider_agents.errors import SandboxTerminalError as SandboxTerminalError
+    from airflow_provider_agents.journal.calls import idempotency_key as idempotency_key
+    from airflow_provider_agents.journal.calls import unsafe_to_repeat as unsafe_to_repeat
+    from airflow_provider_agents.operators.agent import AgentOperator as AgentOperator
+    from airflow_provider_agents.sandbox.backend import SandboxBackend as SandboxBackend
+    from airflow_provider_agents.sandbox.backend import SandboxSpec as SandboxSpec
+    from airflow_provider_agents.sandbox.backends.local import LocalSandboxBackend as LocalSandboxBackend
+    from airflow_provider_agents.sandbox.toolset import SandboxToolset as SandboxToolset
+else:
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

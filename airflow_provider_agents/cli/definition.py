@@ -1,0 +1,27 @@
+"""The commands' arguments. Every `airflow` command loads this, so the commands themselves load lazily."""
+
+from typing import Any
+
+from airflow.cli.cli_config import ARG_OUTPUT, ARG_VERBOSE, ActionCommand, Arg, GroupCommand, lazy_load_command
+
+_ANSWER = (
+    Arg(("code",), help="The question's code, from the task log or `airflow agents pending`"),
+    Arg(("--approve",), action="store_true", help="Approve the output or the tool call"),
+    Arg(("--reject",), action="store_true", help="Reject it. A rejected output fails the task"),
+    Arg(("--reason",), metavar="TEXT", help="Why you reject it"),
+    Arg(("--changes",), metavar="TEXT", help="Send an output back to the agent with this feedback"),
+)
+_DRY_RUN = Arg(("--dry-run",), action="store_true", help="List what would be removed, and remove nothing")
+
+
+def get_commands() -> list[Any]:
+    commands = [
+        ("pending", "questions", "List the questions that agent tasks are waiting on", (ARG_OUTPUT,)),
+        ("answer", "questions", "Answer one question", _ANSWER),
+        ("clean", "clean", "Remove the sandboxes that killed tasks left behind", (_DRY_RUN,)),
+    ]
+    subcommands = [
+        ActionCommand(name, text, lazy_load_command(f"{__package__}.{module}.{name}"), (*args, ARG_VERBOSE))
+        for name, module, text, args in commands
+    ]
+    return [GroupCommand("agents", "Work with agent tasks", subcommands)]

@@ -1,0 +1,88 @@
+"""`airflow agents pending` and `airflow agents answer`."""
+
+from __future__ import annotations
+
+import getpass
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from airflow.cli.simple_table import AirflowConsole
+from airflow.utils.cli import action_cli, suppress_logs_and_warning
+
+from airflow_provider_agents.compat import database
+from airflow_provider_agents.human.questions import APPROVE, CHANGES, KEY, REJECT, Question
+from airflow_provider_agents.journal.store import PREFIX
+
+# A task that is woken while its worker is still reporting that it parked can fail its try.
+_SETTLE_SECONDS = 3
+_PARKING_SECONDS = 10
+
+
+@suppress_logs_and_warning
+def pending(args: Namespace) -> None:
+    questions = list(_open_questions())
+    if args.output != "table":
+        rows = [
+            {
+                **{name: getattr(ti, name) for name in ("dag_id", "run_id", "task_id", "map_index")},
+                **question.model_dump(mode="json", include={"code", "kind", "subject", "deadline", "notice"}),
+                "text": question.text,
+            }
+            for ti, question in questions
+        ]
+        AirflowConsole().print_as(rows, args.output)
+        return
+    # A table would fold the text that the person has to read.
+    for ti, question in questions:
+        index = f"[{ti.map_index}]" if ti.map_index >= 0 else ""
+        deadline = question.deadline and f"Answer by {question.deadline:%Y-%m-%d %H:%M:%S %Z}."
+        lines = [f"{question.code}  {question.subject}", f"{ti.dag_id}.{ti.task_id}{index} in {ti.run_id}"]
+        quoted = [f"  | {line}" for line in question.text.splitlines()]
+        print(*filter(None, [*lines, deadline, question.notice, *quoted, *question.commands]), sep="\n", end="\n\n")
+    if not questions:
+        print("No agent task is waiting for an answer.")
+
+
+@suppress_logs_and_warning
+@action_cli
+def answer(args: Namespace) -> None:
+    chosen = {APPROVE: args.approve, REJECT: args.reject, CHANGES: args.changes is not None}
+    if sum(chosen.values()) != 1 or (args.reason is not None and not args.reject):
+        raise SystemExit("Give one of: --approve, --reject [--reason TEXT], --changes TEXT.")
+    choice = next(option for option, given in chosen.items() if given)
+    ti, question = _find(args.code.strip().lower())
+    if choice == CHANGES and question.kind == "tool":
+        raise SystemExit("A tool call cannot be changed. Use --reject --reason TEXT: the agent reads the reason.")
+    if choice == CHANGES and not args.changes.strip():
+        raise SystemExit("Say what to change: --changes TEXT.")
+    time.sleep(max(_SETTLE_SECONDS - (datetime.now(UTC) - (ti.updated_at or datetime.now(UTC))).total_seconds(), 0))
+    late = question.deadline is not None and datetime.now(UTC) > question.deadline
+    form = {"code": question.code, "comment": args.changes or args.reason or ""}
+    if not database.respond(ti, None if late else choice, form, f"cli:{getpass.getuser()}"):
+        raise SystemExit(f"Question {question.code} is not open any more.")
+    if late:
+        raise SystemExit(f"Question {question.code} timed out at {question.deadline}, so the task fails.")
+    print(f"Sent {choice!r} for question {question.code} to {ti.dag_id}.{ti.task_id}.")
+
+
+def _open_questions() -> Iterator[tuple[database.TaskInstance, Question]]:
+    for ti in database.waiting_tasks():
+        if stored := database.StoredState(ti).get(PREFIX + KEY):
+            yield ti, Question.load(stored)
+
+
+def _find(code: str) -> tuple[database.TaskInstance, Question]:
+    """Find an open question. A task logs the command a moment before it parks, so give it that moment."""
+    deadline = time.monotonic() + _PARKING_SECONDS
+    while True:
+        parking = any(
+            state == "running" and (database.StoredState(ti).get(PREFIX + KEY) or {}).get("code") == code
+            for ti, state in database.tasks_with(KEY)
+        )
+        if found := next((pair for pair in _open_questions() if pair[1].code == code), None):
+            return found
+        if not parking or time.monotonic() > deadline:
+            raise SystemExit(f"Question {code!r} is not open. `airflow agents pending` lists those that are.")
+        time.sleep(0.5)

@@ -1,0 +1,81 @@
+"""Airflow's metadata database, for the commands that must work with no API server."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from airflow.models.hitl import HITLDetail
+from airflow.models.task_state_store import TaskStateStoreModel
+from airflow.models.taskinstance import TaskInstance as TaskInstance
+from airflow.models.trigger import handle_event_submit
+from airflow.sdk.execution_time.context import _get_worker_state_store_backend, _unwrap_external_ref
+from airflow.state import TaskScope, get_state_backend
+from airflow.triggers.base import TriggerEvent
+from airflow.utils.session import create_session
+from airflow.utils.state import TaskInstanceState
+from sqlalchemy import select
+
+from airflow_provider_agents.journal.store import PREFIX
+
+_TIMEOUT = {"error": "The response timeout has passed.", "error_type": "timeout"}
+_IDENTITY = ("dag_id", "run_id", "task_id", "map_index")
+
+
+class StoredState:
+    """One task instance's state store, as the task itself sees it."""
+
+    def __init__(self, ti: Any) -> None:
+        self._scope = TaskScope(**{name: getattr(ti, name) for name in _IDENTITY})
+
+    def get(self, key: str) -> Any:
+        text = get_state_backend().get(self._scope, key)
+        value = None if text is None else json.loads(text)
+        if isinstance(value, dict) and (backend := _get_worker_state_store_backend()):
+            ref = _unwrap_external_ref(value)
+            return backend.deserialize_task_state_store_from_ref(ref) if ref else value
+        return value
+
+    def set(self, key: str, value: Any) -> None:
+        get_state_backend().set(self._scope, key, json.dumps(value))
+
+    def delete(self, key: str) -> None:
+        get_state_backend().delete(self._scope, key)
+
+
+def waiting_tasks() -> list[TaskInstance]:
+    query = select(TaskInstance).where(TaskInstance.state == TaskInstanceState.AWAITING_INPUT)
+    with create_session() as session:
+        return list(session.scalars(query.order_by(TaskInstance.updated_at)).unique())
+
+
+def tasks_with(key: str) -> Iterator[tuple[Any, str | None]]:
+    """Yield each task instance that has one of our keys, and its state at that moment."""
+    columns = [getattr(TaskStateStoreModel, name) for name in _IDENTITY]
+    with create_session() as session:
+        rows = session.execute(select(*columns).where(TaskStateStoreModel.key == PREFIX + key)).all()
+    yield from ((row, state_of(row)) for row in rows)
+
+
+def state_of(ti: Any) -> str | None:
+    with create_session() as session:
+        return session.scalar(select(TaskInstance.state).filter_by(**{name: getattr(ti, name) for name in _IDENTITY}))
+
+
+def respond(ti: TaskInstance, choice: str | None, form: dict[str, str], user: str) -> bool:
+    """Do what the REST API does with an answer, or the scheduler with a timeout. Return whether it was first."""
+    with create_session() as session:
+        # The locks are taken in the API's order.
+        task = session.get(TaskInstance, ti.id, with_for_update={"of": TaskInstance}, populate_existing=True)
+        detail = session.get(HITLDetail, ti.id, with_for_update={"of": HITLDetail}, populate_existing=True)
+        if not task or task.state != TaskInstanceState.AWAITING_INPUT or not detail or detail.response_received:
+            return False
+        payload: dict[str, Any] = _TIMEOUT
+        if choice:
+            detail.chosen_options, detail.params_input = [choice], form
+            detail.responded_at, detail.responded_by = datetime.now(UTC), {"id": user, "name": user}
+            payload = detail.as_resume_event_payload()
+        handle_event_submit(TriggerEvent(payload), task_instance=task, session=session)
+        return True

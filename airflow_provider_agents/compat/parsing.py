@@ -1,0 +1,136 @@
+"""Airflow internals used while a Dag is parsed."""
+
+from __future__ import annotations
+
+import itertools
+from collections import UserDict, UserList
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import attrs
+from airflow.sdk import XComArg
+from airflow.sdk.bases.decorator import _TaskDecorator
+from airflow.sdk.bases.operator import get_merged_defaults
+from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGroupContext
+from airflow.sdk.definitions._internal.types import SET_DURING_EXECUTION as SET_DURING_EXECUTION
+from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
+
+from airflow_provider_agents.validation.arguments import TREES
+
+_LIVE_ARGUMENTS = (*TREES, "hitl_notifiers", "message_history", "output_type")
+
+
+class _Steady:
+    """Airflow hashes a Dag with the `repr` of objects that it cannot serialize, where an address changes each parse."""
+
+    data: Any
+
+    def __repr__(self) -> str:
+        items = self.data if isinstance(self.data, list) else [self.data]
+        return repr(sorted(self.data) if isinstance(self.data, dict) else [type(item).__name__ for item in items])
+
+
+class _SteadyList(_Steady, UserList[Any]): ...
+
+
+class _SteadyDict(_Steady, UserDict[str, Any]): ...
+
+
+@attrs.define(repr=False, slots=False)
+class _SteadyObject(_Steady):
+    data: Any
+
+
+def steady(name: str, value: Any) -> Any:
+    """Wrap an argument that holds live objects, so that parsing twice gives one hash and no secret is shown."""
+    if name not in _LIVE_ARGUMENTS or not value or isinstance(value, str | type | XComArg | _Steady):
+        return value
+    if name == "message_history" and not any(hasattr(message, "parts") for message in value):
+        return value  # JSON data, which may hold templates.
+    if name == "output_type" and not isinstance(value, list) and " at 0x" not in repr(value):
+        return value
+    if isinstance(value, list | tuple):
+        return _SteadyList(value)
+    return _SteadyDict(value) if isinstance(value, dict) else _SteadyObject(value)
+
+
+def plain(value: Any) -> Any:
+    return value.data if isinstance(value, _Steady) else value
+
+
+def steady_defaults(task: Any) -> None:
+    for owner in (task.get_dag(), task.task_group):
+        if defaults := getattr(owner, "default_args", None):
+            _steady_all(defaults)
+
+
+class CheckedPartial(OperatorPartial):
+    """`.partial()` builds no operator until the task runs, so this checks the arguments in its place."""
+
+    @classmethod
+    def of(cls, partial: OperatorPartial, default_args: Mapping[str, Any] | None) -> CheckedPartial:
+        partial._expand_called = True
+        # Airflow drops a mapped task's own default_args, except those that BaseOperator takes.
+        known = partial.operator_class.__init__._BaseOperatorMeta__param_names  # type: ignore[attr-defined]
+        kwargs = {name: value for name, value in (default_args or {}).items() if name in known} | partial.kwargs
+        return cls(operator_class=partial.operator_class, kwargs=kwargs, params=partial.params)
+
+    def _expand(self, expand_input: Any, *, strict: bool) -> MappedOperator:
+        task = super()._expand(expand_input, strict=strict)
+        _check_mapped(task, expand_input.value)
+        return task
+
+
+class CheckedDecorator(_TaskDecorator[Any, Any, Any]):
+    def _expand(self, expand_input: Any, *, strict: bool) -> XComArg:
+        result: Any = super()._expand(expand_input, strict=strict)
+        dag = self.kwargs.get("dag") or DagContext.get_current()
+        group = self.kwargs.get("task_group") or TaskGroupContext.get_current(dag)
+        defaults, _ = get_merged_defaults(dag, group, None, self.kwargs.get("default_args"))
+        own = self.kwargs.get("default_args") or {}
+        for name in own.keys() & self.operator_class.agent_arguments():
+            result.operator.partial_kwargs.setdefault(name, defaults[name])
+        _check_mapped(result.operator, {})
+        return result  # type: ignore[no-any-return]
+
+
+def checked_decorator(function: Callable[..., Any], operator_class: type, kwargs: dict[str, Any]) -> Any:
+    # The function's return type describes the prompt, so it must not decide multiple_outputs.
+    multiple_outputs = bool(kwargs.pop("multiple_outputs", False))
+    return CheckedDecorator(
+        function=function, operator_class=operator_class, multiple_outputs=multiple_outputs, kwargs=kwargs
+    )
+
+
+def _check_mapped(task: Any, expanded: Any) -> None:
+    defaults, _ = get_merged_defaults(task.get_dag(), task.task_group, None, None)
+    for mapped in _instances(expanded):
+        arguments = {**defaults, **task.partial_kwargs, **mapped}
+        known = {name: plain(value) for name, value in arguments.items() if not isinstance(value, XComArg)}
+        task.operator_class.check_arguments(task, known)
+    _steady_all(task.partial_kwargs)
+    steady_defaults(task)
+    if isinstance(expanded, dict):
+        for name, values in expanded.items():
+            if isinstance(values, list | tuple):
+                expanded[name] = [steady(name, value) for value in values]
+    elif isinstance(expanded, list):
+        for kwargs in expanded:
+            if isinstance(kwargs, dict):
+                _steady_all(kwargs)
+
+
+def _instances(expanded: Any) -> Iterator[Mapping[str, Any]]:
+    """Yield the arguments of each instance, as far as they are written in the Dag and bear on the checks."""
+    if isinstance(expanded, dict):
+        skipped = ("prompt", "system_prompt", "llm_conn_id", "model_id")
+        written = {n: v or [None] for n, v in expanded.items() if isinstance(v, list | tuple) and n not in skipped}
+        yield from (dict(zip(written, values, strict=True)) for values in itertools.product(*written.values()))
+    else:
+        listed = expanded if isinstance(expanded, list | tuple) else ()
+        yield from [kwargs for kwargs in listed if isinstance(kwargs, Mapping)] or [{}]
+
+
+def _steady_all(arguments: MutableMapping[str, Any]) -> None:
+    for name in arguments.keys() & _LIVE_ARGUMENTS:
+        arguments[name] = steady(name, arguments[name])

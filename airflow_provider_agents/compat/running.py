@@ -1,0 +1,98 @@
+"""Airflow internals used while a task runs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from airflow import __version__ as airflow_version
+from airflow.sdk._shared.secrets_masker import redact
+from airflow.sdk.exceptions import AirflowRuntimeError
+from packaging.version import Version
+
+from airflow_provider_agents.human.questions import Question, Reply
+
+CARDS_ARE_REPLACED = Version(airflow_version).release >= (3, 4)
+
+_in_task: ContextVar[bool] = ContextVar("in_task", default=False)
+
+
+def mask(text: str) -> str:
+    """Hide the secrets that Airflow has handed to this task."""
+    return str(redact(text))
+
+
+@dataclass
+class Card:
+    """The task instance's entry in Required Actions."""
+
+    ti_id: Any
+
+    def show(self, question: Question, assigned_users: Sequence[Any]) -> None:
+        """Put the question, and wipe the last answer, which would wake the task at once."""
+        from airflow.sdk.execution_time.hitl import upsert_hitl_detail
+
+        card = question.card(replaceable=CARDS_ARE_REPLACED)
+        upsert_hitl_detail(self.ti_id, assigned_users=list(assigned_users), **card)
+
+    def reply(self) -> Reply | None:
+        """Return an answer that woke an earlier try, which died before it could record it."""
+        from airflow.sdk.execution_time.hitl import get_hitl_detail_content_detail
+
+        try:
+            detail = get_hitl_detail_content_detail(self.ti_id)
+        except AirflowRuntimeError:
+            return None
+        return Reply.of(detail.model_dump()) if getattr(detail, "response_received", False) else None
+
+
+@contextmanager
+def threads_may_call_airflow() -> Iterator[None]:
+    """Make the supervisor of `airflow dags test` as safe for threads as a real one.
+
+    It hides its global from the API server while it handles a request, and so from our other threads as well.
+    """
+    from airflow.sdk.execution_time import task_runner
+
+    module = vars(task_runner)
+    comms = module.get("SUPERVISOR_COMMS")
+    if type(comms).__name__ != "InProcessSupervisorComms":
+        yield
+        return
+    shared = _OneAtATime(comms)
+
+    def while_hidden(name: str) -> Any:
+        if name == "SUPERVISOR_COMMS" and _in_task.get():
+            return shared
+        raise AttributeError(name)
+
+    token = _in_task.set(True)
+    module.update(SUPERVISOR_COMMS=shared, __getattr__=while_hidden)
+    try:
+        yield
+    finally:
+        with shared.lock:
+            module["SUPERVISOR_COMMS"] = comms
+            del module["__getattr__"]
+        _in_task.reset(token)
+
+
+class _OneAtATime:
+    def __init__(self, comms: Any) -> None:
+        self._comms = comms
+        self.lock = threading.RLock()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._comms, name)
+
+    def send(self, msg: Any) -> Any:
+        token = _in_task.set(False)
+        try:
+            with self.lock:
+                return self._comms.send(msg)
+        finally:
+            _in_task.reset(token)

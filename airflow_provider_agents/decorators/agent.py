@@ -1,0 +1,53 @@
+"""@task.agent."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from airflow.sdk import Context
+from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator
+
+from airflow_provider_agents.compat.parsing import SET_DURING_EXECUTION, checked_decorator
+from airflow_provider_agents.operators.agent import AgentOperator
+
+
+class _AgentDecoratedOperator(DecoratedOperator, AgentOperator):
+    custom_operator_name = "@task.agent"
+    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *AgentOperator.template_fields)
+    template_fields_renderers: ClassVar[dict[str, str]] = {  # type: ignore[misc]
+        **DecoratedOperator.template_fields_renderers,
+        **AgentOperator.template_fields_renderers,
+    }
+    shallow_copy_attrs: Sequence[str] = (*DecoratedOperator.shallow_copy_attrs, *AgentOperator.shallow_copy_attrs)
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(prompt=SET_DURING_EXECUTION, **kwargs)
+        self._arguments = repr((self.op_args, self.op_kwargs))
+
+    @property
+    def is_async(self) -> bool:
+        return False
+
+    def _prompt(self, context: Context) -> Any:
+        """Call the function. What it returns is often built from data, so it is never rendered as a template."""
+        kwargs = self.determine_kwargs({**context, **self.op_kwargs})
+        prompt = self.python_callable(*self.op_args, **kwargs)
+        return asyncio.run(prompt) if inspect.iscoroutine(prompt) else prompt
+
+    def _prompt_template(self) -> Any:
+        try:
+            return inspect.getsource(self.python_callable), self._arguments
+        except (OSError, TypeError):
+            return self._arguments
+
+
+def agent_task(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> TaskDecorator:
+    """Make an agent task of a function that returns its prompt. Takes the arguments of `AgentOperator`."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        return checked_decorator(function, _AgentDecoratedOperator, dict(kwargs))
+
+    return decorate(python_callable) if python_callable else decorate  # type: ignore[no-any-return,return-value]

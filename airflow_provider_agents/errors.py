@@ -1,0 +1,25 @@
+"""The provider's errors. Each one says whether Airflow tries the task again."""
+
+
+class AgentConfigError(ValueError):
+    """The task is declared in a way that cannot work. Raised at parse time; found later, it is not retried."""
+
+
+class SandboxError(Exception):
+    """A sandbox operation failed in a way the model can act on, so the model is told."""
+
+
+class SandboxTerminalError(SandboxError):
+    """The sandbox could not be made, or is gone. The try fails and Airflow retries it."""
+
+
+class JournalError(Exception):
+    """A step could not be written to the journal or read back. The try fails and Airflow retries it."""
+
+
+class RunStopped(Exception):
+    """Another try would end the same way or repeat work, so the task fails without retries."""
+
+
+class UnrecordableStep(JournalError, RunStopped):
+    """A step finished with a result that the journal cannot hold."""

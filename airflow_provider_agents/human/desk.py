@@ -1,0 +1,126 @@
+"""Where a run gets its answers: from the journal, from the reply that woke it, or by pausing."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
+
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, ToolDenied
+from pydantic_ai.capabilities import AbstractCapability
+
+from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.human.questions import APPROVE, CHANGES, KEY, REJECT, Answer, Question, Reply
+from airflow_provider_agents.journal.entries import Entry
+from airflow_provider_agents.journal.scope import Scope
+from airflow_provider_agents.journal.values import digest, masked
+
+_NAME = "the open question"
+
+
+class Waiting(Exception):
+    """The run cannot go on until a person answers."""
+
+    def __init__(self, question: Question, *, new: bool) -> None:
+        self.question = question
+        self.new = new
+
+
+@dataclass(eq=False)
+class Desk(AbstractCapability[Any]):
+    scope: Scope
+    reply: Callable[[], Reply | None]
+    """Returns what was sent since the open question was put."""
+    timeout: timedelta | None
+    before_approval: Callable[[], None]
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults:
+        """Runs once the reply's other calls have finished, so a pause cancels none of them."""
+        if requests.calls:
+            raise AgentConfigError(
+                f"Tool {requests.calls[0].tool_name!r} deferred its result, and nothing in the task would deliver it. "
+                "Return a result, raise ApprovalRequired to ask a person, or add a HandleDeferredToolCalls capability."
+            )
+        self.before_approval()
+        results = DeferredToolResults()
+        for part in requests.approvals:
+            content = {"tool": part.tool_name, "arguments": part.args_as_dict()}
+            call = self.scope.calls.name(ctx, part.tool_call_id, part.tool_name, content["arguments"])
+            if details := requests.metadata.get(part.tool_call_id):
+                content["details"] = details
+            _, answer = await self._answer("tool", call.step, f"Approve a call of {part.tool_name}", content)
+            reason = f" The reason: {answer.comment}" if answer.comment else ""
+            denial = ToolDenied(f"A person rejected this call, so it did not run.{reason}")
+            results.approvals[part.tool_call_id] = True if answer.decision == "approve" else denial
+        return results
+
+    async def review(self, output: Any, number: int, limit: int) -> str | None:
+        """Return the changes that the reviewer asks for, or None once they approve."""
+        subject = f"Review output {number} of at most {limit}"
+        entry, answer = await self._answer("review", f"review:{number}", subject, output)
+        if answer.decision == "reject":
+            self.scope.journal.stop_at(entry, f"Rejected by {answer.who}: {answer.comment or 'no reason given'}")
+        if answer.decision == "changes" and number >= limit:
+            self.scope.journal.stop_at(
+                entry,
+                f"Changes were asked for in output {number}, and max_hitl_iterations is {limit}. "
+                "Clear the task to be asked again.",
+            )
+        return answer.comment if answer.decision == "changes" else None
+
+    async def _answer(
+        self, kind: Literal["tool", "review"], step: str, subject: str, content: Any
+    ) -> tuple[Entry, Answer]:
+        scope, journal = self.scope, self.scope.journal
+        content = masked(content, journal.mask)
+        code = digest(journal.head.id, scope.path, step, content, length=10)
+        entry = scope.find(step := f"answer:{step}")
+        if entry is None or entry.data["code"] != code:
+            deadline = datetime.now(UTC) + self.timeout if self.timeout else None
+            limits = {"deadline": deadline, "max_tries": journal.attempt.max_tries}
+            answer = await self._ask(Question(code=code, kind=kind, subject=subject, content=content, **limits))
+            entry = scope.entry("answer", step, f"the answer to question {code}", data=answer.model_dump(mode="json"))
+            await journal.append(entry, verify=True)
+            await journal.store.delete(KEY, _NAME)
+            scope.report.finished(entry, {"decision": answer.decision, "by": answer.who, "comment": answer.comment})
+        else:
+            scope.report.skipped(entry)
+        answer = Answer.model_validate(entry.data)
+        if answer.decision == "timeout":
+            journal.stop_at(entry, f"No one answered question {code} within hitl_timeout. Clear the task to ask again.")
+        return entry, answer
+
+    async def _ask(self, question: Question) -> Answer:
+        journal = self.scope.journal
+        stored = await journal.store.get(KEY, _NAME)
+        asked = Question.load(stored) if stored else None
+        if asked is None or (asked.code, asked.max_tries) != (question.code, question.max_tries):
+            if asked and journal.attempt.resumed:
+                notice = f"Question {asked.code} changed while the task waited, so its answer was not applied."
+                question = question.model_copy(update={"notice": notice})
+            raise Waiting(question, new=True)
+        if (reply := await asyncio.to_thread(self.reply)) is None:
+            raise Waiting(asked, new=False)
+        facts = {"code": asked.code, "content": asked.content, "at": reply.at}
+        if reply.choice is None or (asked.deadline and reply.at > asked.deadline):
+            return Answer(decision="timeout", **facts)
+        if objection := self._objection(asked, reply):
+            raise Waiting(asked.model_copy(update={"notice": f"An answer was not applied: {objection}."}), new=False)
+        changes = reply.choice == CHANGES and asked.kind == "review"
+        decision: Any = "approve" if reply.choice == APPROVE else "changes" if changes else "reject"
+        return Answer(decision=decision, comment=journal.mask(reply.comment), by=reply.by, **facts)
+
+    def _objection(self, question: Question, reply: Reply) -> str:
+        # Until there is a second question, an answer without a code can mean only the first.
+        if (reply.code or self.scope.journal.head.first_question) != question.code:
+            had = "no code" if not reply.code else f"the code {reply.code[:12]}" if reply.code.isalnum() else "a typo"
+            return f"it came with {had}, and the open question is {question.code}"
+        if reply.choice not in (APPROVE, CHANGES, REJECT):
+            return "it chose none of the options"
+        if reply.choice == CHANGES and question.kind == "review" and not reply.comment:
+            return "it asked for changes, and its comment did not say which"
+        return ""

@@ -1,0 +1,155 @@
+"""The journal as a pydantic-ai durability engine.
+
+This is the only module that knows the layout of `cache_key` or overrides a private hook. Both are pinned by
+tests/journal/test_capability.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_ai import ModelResponse, RunContext
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    CombinedCapability,
+    ToolSearch,
+    durable_operation,
+)
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    CapabilityOperationId,
+    DurabilityEngineSpec,
+    DurableOperationId,
+    JournalCallableOperationBackend,
+    ModelRequestId,
+    RoleBasedOperationConfig,
+)
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.toolsets import AbstractToolset
+
+from airflow_provider_agents.journal.entries import Entry, Usage
+from airflow_provider_agents.journal.fingerprint import Fingerprinter, argument_digest
+from airflow_provider_agents.journal.scope import Scope
+from airflow_provider_agents.journal.tools import RecordedToolset, pending_step
+from airflow_provider_agents.journal.values import Mask, masked
+
+_ID = "airflow_journal"
+_TOOL_CALL = CapabilityOperationId(_ID, operation="tool")
+_NO_CONFIG: RoleBasedOperationConfig[None] = RoleBasedOperationConfig(
+    model=None, event=None, capability=None, tool=None
+)
+
+
+class JournalCapability(BaseDurabilityCapability[Any]):
+    engine_spec = DurabilityEngineSpec(
+        engine_name="Airflow",
+        durable_unit_noun="step",
+        durable_container_noun="task",
+        codec=JSON_CODEC,
+        wrapped_toolset_kinds=frozenset(),
+    )
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(name="agent")
+        self.id = _ID
+        self._backend = _Backend(scope)
+
+    @property
+    def in_durable_context(self) -> bool:
+        return True
+
+    def get_durable_operation_backend(self) -> _Backend:
+        return self._backend
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        # Only the first of a chain counts, so that adding a fallback to a failing task keeps its steps.
+        model = agent.model.models[0] if isinstance(agent.model, FallbackModel) else agent.model
+        self._backend.fingerprinter = Fingerprinter(getattr(model, "model_id", str(model)))
+        return CombinedCapability([_RecordTools(self._backend.scope, self.run_tool), super().for_agent(agent)])
+
+    def _bind_to_agent(self, agent: AbstractAgent[Any, Any]) -> None:
+        """Register no toolsets, which would each need an id. `_RecordTools` records them all."""
+
+    @durable_operation("tool")
+    async def run_tool(self, ctx: RunContext[Any]) -> dict[str, Any]:
+        return await pending_step.get().run(ctx)
+
+
+@dataclass
+class _RecordTools(AbstractCapability[Any]):
+    scope: Scope
+    unit: Callable[[RunContext[Any]], Awaitable[dict[str, Any]]]
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost", wrapped_by=(ToolSearch,))
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return RecordedToolset(toolset, self.scope, self.unit)
+
+
+class _Backend(JournalCallableOperationBackend[None]):
+    fingerprinter: Fingerprinter
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(agent_name="agent", config=_NO_CONFIG)
+        self.scope = scope
+
+    async def execute(
+        self,
+        *,
+        operation_id: DurableOperationId,
+        name: str,
+        body: Callable[[], Awaitable[Any]],
+        cache_key: tuple[Any, ...],
+        config: None,
+    ) -> object:
+        mask = self.scope.journal.mask
+
+        async def request(entry: Entry) -> dict[str, Any]:
+            entry.data = await body()
+            reply = entry.data.get("response", entry.data)
+            _tidy(reply["parts"], mask)
+            entry.usage = _priced(reply)
+            said = [part.get("tool_name") or part.get("content") for part in reply["parts"]]
+            return {"tokens": f"{entry.usage.input_tokens} in, {entry.usage.output_tokens} out", "reply": said}
+
+        async def operate(entry: Entry) -> dict[str, Any]:
+            entry.data = masked(await body(), mask)
+            return {"result": entry.data}
+
+        if operation_id == _TOOL_CALL:
+            entry = await pending_step.get().record(body)
+        elif isinstance(operation_id, ModelRequestId):
+            _, messages, settings, parameters, _ = cache_key
+            entry = await self.scope.model(self.fingerprinter.of(messages, settings, parameters), request)
+        else:
+            arguments = argument_digest([part for part in cache_key if not isinstance(part, RunContext)])
+            entry = await self.scope.operation(name.removeprefix("agent__"), arguments, operate)
+        return entry.data
+
+
+def _tidy(parts: list[dict[str, Any]], mask: Mask) -> None:
+    """Mask what the model wrote, and tell apart calls that it gave one id."""
+    ids = set()
+    for position, part in enumerate(parts):
+        part.update({name: masked(part[name], mask) for name in ("content", "args") if name in part})
+        if part["part_kind"] == "tool-call":
+            if part["tool_call_id"] in ids:
+                part["tool_call_id"] += f"_{position}"
+            ids.add(part["tool_call_id"])
+
+
+def _priced(reply: dict[str, Any]) -> Usage:
+    """Record the price with the reply, so that a replay reports what was paid."""
+    response: ModelResponse = JSON_CODEC.load(ModelResponse, reply)
+    if response.usage.cost is None and response.model_name:
+        with suppress(LookupError, ValueError):
+            response.usage.cost = response.cost().total_price
+            reply["usage"]["cost"] = str(response.usage.cost)
+    return Usage.of(response.usage, requests=1)

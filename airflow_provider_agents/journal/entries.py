@@ -1,0 +1,125 @@
+"""What the journal stores, and the envelope that it is stored in."""
+
+from __future__ import annotations
+
+import base64
+import json
+import uuid
+import zlib
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, Field
+from pydantic_ai import RequestUsage, RunUsage
+
+from airflow_provider_agents.errors import JournalError
+
+FORMAT = 1
+ROOT_AGENT = "root"
+START_AFRESH = "To run the task from the start, delete the key 'agents/journal' in its task state store and clear it."
+_COMPRESS_ABOVE = 32_000
+
+RecordT = TypeVar("RecordT", bound=BaseModel)
+
+
+class Usage(BaseModel, frozen=True):
+    requests: int = 0
+    tool_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: Decimal | None = None
+
+    @classmethod
+    def of(cls, usage: RunUsage | RequestUsage, *, requests: int, tool_calls: int = 0) -> Self:
+        tokens = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+        return cls(requests=requests, tool_calls=tool_calls, cost=usage.cost, **tokens)
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            requests=self.requests + other.requests,
+            tool_calls=self.tool_calls + other.tool_calls,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cost=other.cost if self.cost is None else self.cost + (other.cost or 0),
+        )
+
+    def as_run_usage(self) -> RunUsage:
+        return RunUsage(**self.model_dump())
+
+    def as_json(self) -> dict[str, Any]:
+        return {**self.model_dump(), "cost": None if self.cost is None else float(self.cost)}
+
+
+class Entry(BaseModel):
+    """One line of the journal. Entries are only ever added: a `rewind` entry withdraws earlier ones."""
+
+    kind: Literal["inputs", "model", "intent", "tool", "operation", "answer", "rewind", "result"]
+    step: str
+    """What replay finds the entry by, within its scope."""
+    label: str
+    """What logs and errors call it."""
+    scope: str = ""
+    agent: str = ROOT_AGENT
+    turn: int = 0
+    """The model reply that it belongs to, counted from 1."""
+    ok: bool = True
+    call_id: str | None = None
+    fingerprint: dict[str, str] = Field(default_factory=dict)
+    usage: Usage | None = None
+    seconds: float = 0
+    data: Any = None
+
+    # Set when the entry is written.
+    journal: str = ""
+    index: int = -1
+    follows: str = ""
+    """The label of the entry before, so that a lost entry can be named."""
+    try_number: int = 0
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+class Head(BaseModel):
+    """Where the entries are, and how the last try left them."""
+
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    erased: int = 0
+    first: int = 0
+    """Entries from `erased` up to `first` no longer count and are waiting to be deleted."""
+    end: int = 0
+    last: str = ""
+    closed: bool = False
+    """Whether `end` is exact. After a kill it is only a lower bound."""
+    try_number: int = 0
+    max_tries: int = 0
+    succeeded: bool = False
+    carried: dict[str, Usage] = Field(default_factory=dict)
+    """What erased entries cost, by agent."""
+    stopped_by: int | None = None
+    """The entry that failed the task for good. Clearing the task withdraws it and adds it to `waived`."""
+    waived: list[int] = Field(default_factory=list)
+    first_question: str | None = None
+
+
+def seal(record: BaseModel) -> dict[str, Any]:
+    """Wrap a record for the store. As one string, it reaches any database with its numbers and key order intact."""
+    text = json.dumps(record.model_dump(mode="python", exclude_none=True), separators=(",", ":"), default=str)
+    envelope = {"format": FORMAT, "crc": zlib.crc32(text.encode())}
+    if len(text) > _COMPRESS_ABOVE:
+        return {**envelope, "zlib": base64.b64encode(zlib.compress(text.encode(), 1)).decode()}
+    return {**envelope, "json": text}
+
+
+def unseal(kind: type[RecordT], value: Any, name: str) -> RecordT:
+    try:
+        if value["format"] > FORMAT:
+            raise JournalError(
+                f"The journal's record of {name} has format {value['format']}, and this worker reads up to "
+                f"{FORMAT}. Upgrade airflow-provider-agents on this worker."
+            )
+        raw = zlib.decompress(base64.b64decode(value["zlib"])) if "zlib" in value else value["json"].encode()
+        if zlib.crc32(raw) != value["crc"]:
+            raise ValueError("its checksum does not match")
+        return kind.model_validate(json.loads(raw))
+    except (ValueError, TypeError, KeyError, AttributeError, zlib.error) as error:
+        raise JournalError(f"The journal's record of {name} is corrupt. {START_AFRESH}") from error

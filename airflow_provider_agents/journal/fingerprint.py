@@ -1,0 +1,69 @@
+"""What a model request depends on, as one short hash for each thing that a user can change."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic_ai import ModelMessage, ModelRequest, ToolDefinition
+from pydantic_ai.models import ModelRequestParameters
+
+from airflow_provider_agents.journal.values import digest
+
+# These change how a reply travels, never what it says.
+_TRANSPORT_SETTINGS = frozenset({"timeout", "extra_headers", "cache"})
+
+
+class Fingerprinter:
+    """Hashes only what is new since the last request, which is enough: replay checked the rest on the way."""
+
+    def __init__(self, model: str) -> None:
+        self._model = digest(model, length=8)
+        self._first = True
+        self._tools: tuple[Sequence[ToolDefinition], str] = ((), "")
+
+    def of(
+        self, messages: Sequence[ModelMessage], settings: Mapping[str, Any] | None, request: ModelRequestParameters
+    ) -> dict[str, str]:
+        fresh = list(itertools.takewhile(lambda message: isinstance(message, ModelRequest), reversed(messages)))
+        parts: dict[str, Any] = {
+            "system prompt": [part.content for part in request.instruction_parts or ()],
+            "settings": sorted(item for item in (settings or {}).items() if item[0] not in _TRANSPORT_SETTINGS),
+            "output type": (_shown(request.output_tools), request.output_object, request.allow_text_output),
+            "prompt" if self._first else "tool results": _content(fresh),
+            "history": _content(messages[: len(messages) - len(fresh)]) if self._first else len(messages),
+        }
+        self._first = False
+        if request.function_tools != self._tools[0]:
+            self._tools = request.function_tools, digest(_shown(request.function_tools))
+        parts["tools"] = self._tools[1], request.native_tools
+        return {"model": self._model} | {name: digest(value, length=8) for name, value in parts.items()}
+
+
+def differences(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
+    return [name for name in current if recorded.get(name) != current[name]]
+
+
+def argument_digest(value: Any) -> str:
+    """Hash the arguments of a capability's own operation, without the parts that differ on every try."""
+    return digest(_timeless(value))
+
+
+def _shown(tools: Sequence[ToolDefinition]) -> list[Any]:
+    return [(t.name, t.description, t.parameters_json_schema) for t in sorted(tools, key=lambda tool: tool.name)]
+
+
+def _content(messages: Sequence[ModelMessage]) -> list[Any]:
+    fields = ("part_kind", "tool_name", "args", "content")
+    return [[getattr(part, name, None) for name in fields] for message in messages for part in message.parts]
+
+
+def _timeless(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        volatile = ("timestamp", "run_id", "conversation_id")
+        return {key: _timeless(item) for key, item in value.items() if key not in volatile}
+    return [_timeless(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,237 @@
+"""AgentOperator."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import pydantic_ai
+from airflow.sdk import BaseOperator, Context, XComArg, conf, serde
+from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
+from pydantic_ai import InstrumentationSettings, UsageLimits, UserError
+from pydantic_ai.capabilities import Instrumentation
+
+from airflow_provider_agents import runner
+from airflow_provider_agents.compat.parsing import CheckedPartial, plain, steady, steady_defaults
+from airflow_provider_agents.compat.running import Card, mask, threads_may_call_airflow
+from airflow_provider_agents.errors import AgentConfigError, JournalError, RunStopped
+from airflow_provider_agents.hooks.llm import AgentsLLMHook
+from airflow_provider_agents.human.desk import Waiting
+from airflow_provider_agents.human.questions import Reply
+from airflow_provider_agents.journal.entries import Usage
+from airflow_provider_agents.journal.journal import Attempt, Journal, mark_succeeded
+from airflow_provider_agents.journal.report import Report
+from airflow_provider_agents.journal.scope import OnDivergence
+from airflow_provider_agents.operators import inputs, outputs
+from airflow_provider_agents.operators.background import Background
+from airflow_provider_agents.operators.waiting import Reviewers
+from airflow_provider_agents.validation.arguments import TREES, check_arguments
+
+CARD_KEY = "agents_card"
+"""Where the testing module puts its stand-in for Required Actions in the context."""
+
+
+class AgentOperator(BaseOperator):
+    """Runs a pydantic-ai agent and returns its output. docs/operator.md describes each argument."""
+
+    template_fields: Sequence[str] = (
+        "prompt",
+        "llm_conn_id",
+        "model_id",
+        "fallback_conn_ids",
+        "system_prompt",
+        "usage_limits",
+        "message_history",
+    )
+    template_fields_renderers: ClassVar[dict[str, str]] = {"prompt": "md", "system_prompt": "md"}  # type: ignore[misc]
+    shallow_copy_attrs: Sequence[str] = (*TREES, "hitl_notifiers", "output_type", "_templates")
+    ui_color = "#e3d7f7"
+
+    def __init__(
+        self,
+        *,
+        prompt: Any,
+        llm_conn_id: str = AgentsLLMHook.default_conn_name,
+        model_id: str | None = None,
+        fallback_conn_ids: Sequence[str] | None = None,
+        system_prompt: str = "",
+        output_type: Any = str,
+        toolsets: Sequence[Any] | None = None,
+        capabilities: Sequence[Any] | None = None,
+        agent_params: Mapping[str, Any] | None = None,
+        usage_limits: UsageLimits | Mapping[str, Any] | None = None,
+        message_history: Any = None,
+        serialize_output: bool = False,
+        durable: bool = False,
+        on_divergence: OnDivergence = "rerun",
+        keep_transcript: bool = True,
+        enable_hitl_review: bool = False,
+        max_hitl_iterations: int = 5,
+        hitl_timeout: timedelta | None = None,
+        hitl_assigned_users: Sequence[Mapping[str, str]] | Mapping[str, str] | None = None,
+        hitl_notifiers: Sequence[Callable[[Any], Any]] | Callable[[Any], Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.prompt = prompt
+        self.llm_conn_id = llm_conn_id
+        self.model_id = model_id
+        self.fallback_conn_ids = fallback_conn_ids
+        self.system_prompt = system_prompt
+        self.output_type = plain(output_type)
+        self.toolsets = plain(toolsets)
+        self.capabilities = plain(capabilities)
+        self.agent_params = plain(agent_params)
+        self.usage_limits = usage_limits
+        self.message_history = steady("message_history", message_history)
+        self.serialize_output = serialize_output
+        self.durable = durable
+        self.on_divergence = on_divergence
+        self.keep_transcript = keep_transcript
+        self.enable_hitl_review = enable_hitl_review
+        self.max_hitl_iterations = max_hitl_iterations
+        self.hitl_timeout = hitl_timeout
+        self.hitl_assigned_users = hitl_assigned_users
+        self.hitl_notifiers = plain(hitl_notifiers)
+        self._templates = {name: getattr(self, name) for name in AgentOperator.template_fields}
+        self._background: Background[runner.Done] | None = None
+        self.check_arguments(self, vars(self))
+        steady_defaults(self)
+
+    @classmethod
+    def partial(cls, **kwargs: Any) -> CheckedPartial:  # type: ignore[override]
+        return CheckedPartial.of(super().partial(**kwargs), kwargs.get("default_args"))
+
+    @classmethod
+    def check_arguments(cls, task: Any, arguments: Mapping[str, Any]) -> None:
+        """Refuse what cannot work, and run `task`, which may be mapped, after the tasks that its toolsets read."""
+        try:
+            nodes = check_arguments(arguments)
+            if not arguments.get("serialize_output"):
+                outputs.allow_classes(arguments.get("output_type"))
+            if isinstance(limits := arguments.get("usage_limits"), dict):
+                inputs.read_limits({k: v if isinstance(v, int | float) else 1 for k, v in limits.items()})
+        except AgentConfigError as error:
+            raise AgentConfigError(f"Task {task.task_id!r}: {error}") from None
+        if not task.upstream_task_ids or not getattr(task, "_BaseOperator__from_mapped", False):
+            XComArg.apply_upstream_relationship(task, [v for node, _ in nodes for v in inputs.templates_in(node)])
+
+    @staticmethod
+    @functools.cache
+    def agent_arguments() -> frozenset[str]:
+        return frozenset(inspect.signature(AgentOperator.__init__).parameters) - {"self", "kwargs"}
+
+    def execute(self, context: Context) -> Any:
+        return self._attempt(context, None)
+
+    def execute_complete(self, context: Context, event: Mapping[str, Any]) -> Any:
+        return self._attempt(context, Reply.of(event))
+
+    def on_kill(self) -> None:
+        if self._background:
+            self._background.stop()
+
+    def _attempt(self, context: Context, reply: Reply | None) -> Any:
+        ti, report = context["ti"], Report(self.log)
+        card: Card = dict(context).get(CARD_KEY) or Card(ti.id)  # type: ignore[assignment]
+        background = self._background = Background()
+        with threads_may_call_airflow(), self._no_retries_in_vain(), self._journal(context, report, reply) as journal:
+            pins = inputs.Pins(journal)
+            job = self._job(context, pins, lambda: reply or card.reply())
+            try:
+                done = background.run(runner.run(job, journal, report))
+            except Waiting as waiting:
+                asyncio.run(pins.save())
+                reviewers = Reviewers(card, _listed(self.hitl_assigned_users), _listed(self.hitl_notifiers))
+                timeout = reviewers.ask(waiting, journal, report, context)
+                raise TaskAwaitingInput(method_name="execute_complete", timeout=timeout) from None
+        for key, value in (("message_history", done.history), ("exports", done.exports)):
+            if value and self.do_xcom_push:
+                ti.xcom_push(key, value)
+        self.on_success_callback = [_mark_succeeded, *self.on_success_callback]
+        return serde.deserialize(done.output)
+
+    def _job(self, context: Context, pins: inputs.Pins, reply: Callable[[], Reply | None]) -> runner.Job:
+        def rendered(name: str, read: Callable[[Any], Any] = lambda value: value) -> Any:
+            return pins.get(name, self._templates[name], lambda: read(plain(getattr(self, name))))
+
+        def render(template: Any) -> Any:
+            return pins.get(
+                f"toolsets:{inputs.key(template)}", template, lambda: self.render_template(template, context)
+            )
+
+        # Connections are read first, so that their secrets are known by the time that text is masked.
+        hook = AgentsLLMHook(rendered("llm_conn_id"), rendered("model_id"), rendered("fallback_conn_ids") or ())
+        model = hook.get_conn()
+        trees = inputs.render_tree([self.toolsets or (), self.capabilities or (), self.agent_params or {}], render)
+        toolsets, capabilities, agent_params = trees
+        if conf.getboolean("traces", "otel_on", fallback=False):
+            settings = InstrumentationSettings(include_content=False, include_binary_content=False)
+            capabilities = [Instrumentation(settings=settings), *capabilities]
+        pydantic_ai.BANNER_ENABLED = False
+        encode = functools.partial(outputs.encode, output_type=self.output_type)
+        return runner.Job(
+            name=self.task_id,
+            model=model,
+            prompt=pins.get("prompt", self._prompt_template(), lambda: inputs.read_prompt(self._prompt(context), mask)),
+            system_prompt=rendered("system_prompt", lambda text: mask(str(text or ""))),
+            history=inputs.read_history(rendered("message_history", lambda value: inputs.history_text(value, mask))),
+            limits=inputs.read_limits(rendered("usage_limits")),
+            output_type=self.output_type,
+            toolsets=toolsets,
+            capabilities=capabilities,
+            agent_params=agent_params,
+            on_divergence=self.on_divergence,
+            keep_transcript=self.keep_transcript,
+            review_rounds=self.max_hitl_iterations if self.enable_hitl_review else 0,
+            answer_within=self.hitl_timeout,
+            reply=reply,
+            encode=outputs.encode_plain if self.serialize_output else encode,
+        )
+
+    def _prompt(self, context: Context) -> Any:
+        return self.prompt
+
+    def _prompt_template(self) -> Any:
+        return self._templates["prompt"]
+
+    @contextmanager
+    def _journal(self, context: Context, report: Report, reply: Reply | None) -> Iterator[Journal]:
+        """Open the journal, and however the try ends, report what it says was spent."""
+        ti, started = context["ti"], time.monotonic()
+        attempt = Attempt(ti.try_number, ti.max_tries, self.durable, resumed=reply is not None)
+        journal = Journal(context["task_state_store"], attempt, mask)
+        try:
+            asyncio.run(journal.open())
+            yield journal
+        finally:
+            try:
+                asyncio.run(journal.close())
+            except JournalError as error:  # The next try reads on past the head, as it does after a kill.
+                self.log.warning("%s", error)
+            by_agent = journal.usage_by_agent()
+            total = sum(by_agent.values(), Usage())
+            report.summary(total, time.monotonic() - started)
+            if self.do_xcom_push:
+                ti.xcom_push("usage", {**total.as_json(), "by_agent": {k: v.as_json() for k, v in by_agent.items()}})
+
+    @contextmanager
+    def _no_retries_in_vain(self) -> Iterator[None]:
+        try:
+            yield
+        except (AgentConfigError, UserError, RunStopped) as error:
+            raise AirflowFailException(f"Task {self.task_id!r}: {error}") from error
+
+
+def _mark_succeeded(context: Context) -> None:
+    mark_succeeded(context["task_state_store"])
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []

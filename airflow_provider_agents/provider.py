@@ -1,0 +1,32 @@
+"""What Airflow discovers about the provider. This loads in every process, so it imports nothing."""
+
+from typing import Any
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-provider-agents",
+        "name": "Agents",
+        "description": "Run LLM agents as tasks, with sandboxes, durable replay and human review.",
+        "task-decorators": [{"name": "agent", "class-name": "airflow_provider_agents.decorators.agent.agent_task"}],
+        "cli": ["airflow_provider_agents.cli.definition.get_commands"],
+        "connection-types": [
+            {
+                "connection-type": "agents_llm",
+                "hook-class-name": "airflow_provider_agents.hooks.llm.AgentsLLMHook",
+                "hook-name": "LLM for agents",
+                "conn-fields": {
+                    "model": {
+                        "label": "Model",
+                        "description": "The provider and the model, such as openai-chat:gpt-4o-mini.",
+                        "schema": {"type": ["string", "null"]},
+                    }
+                },
+                "ui-field-behaviour": {
+                    "hidden-fields": ["login", "port", "schema"],
+                    "relabeling": {"host": "Base URL", "password": "API key"},
+                    "placeholders": {"host": "Leave empty for the provider's own service"},
+                },
+            }
+        ],
+    }

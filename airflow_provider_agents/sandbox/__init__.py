@@ -1,0 +1,1 @@
+"""Sandboxes: the toolset, the backend contract, and moving files in and out."""

@@ -1,0 +1,1 @@
+"""The sandbox backends. Each imports its SDK on first use."""

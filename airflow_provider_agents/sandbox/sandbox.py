@@ -1,0 +1,114 @@
+"""The life of one sandbox: made on first use, never replaced, and destroyed once."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pydantic_ai.workspaces import WorkspaceBackend, WorkspaceError, WorkspaceUnavailableError
+
+from airflow_provider_agents.errors import SandboxError, SandboxTerminalError
+from airflow_provider_agents.sandbox import transfer
+from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
+from airflow_provider_agents.sandbox.ledger import Ledger, SandboxRecord
+from airflow_provider_agents.sandbox.streams import streaming
+
+
+@dataclass(frozen=True)
+class Recipe:
+    template_fields: ClassVar[Sequence[str]] = ("backend", "spec", "inputs", "exports", "storage_conn_id")
+
+    backend: SandboxBackend
+    spec: SandboxSpec
+    inputs: Mapping[str, transfer.Location]
+    exports: Mapping[str, transfer.Location]
+    storage_conn_id: str | None
+
+
+class Sandbox:
+    def __init__(self, recipe: Recipe, ledger: Ledger | None = None) -> None:
+        self.recipe = recipe
+        self.failure: SandboxTerminalError | None = None
+        self._ledger = ledger
+        self._record: SandboxRecord | None = None
+        self._workspace: WorkspaceBackend | None = None
+        self._creating = asyncio.Lock()
+
+    @asynccontextmanager
+    async def use(self) -> AsyncIterator[WorkspaceBackend]:
+        """Yield the workspace, and sort what goes wrong in it into `SandboxError` and `SandboxTerminalError`."""
+        async with self._creating:
+            if self.failure:
+                raise self.failure
+            workspace = self._workspace = self._workspace or await self._create()
+        try:
+            yield workspace
+        except WorkspaceUnavailableError as error:
+            self.failure = SandboxTerminalError(f"The sandbox is gone, and its files with it: {error}")
+            raise self.failure from error
+        except SandboxTerminalError as error:
+            self.failure = error
+            raise
+        except ConnectionError:
+            raise  # The way to the sandbox is broken, which is nothing that the model can mend.
+        except (WorkspaceError, OSError, ValueError) as error:
+            raise SandboxError(f"{type(error).__name__}: {error}") from error
+
+    async def export_problems(self) -> str:
+        names = list(self.recipe.exports)
+        if self.failure:
+            raise self.failure
+        if not names or self._workspace is None:
+            return "\n".join(f"./{name} does not exist" for name in names)
+        async with self.use() as workspace:
+            return await transfer.unexportable(streaming(workspace), names)
+
+    async def close(self) -> None:
+        record, self._record = self._record, None
+        self.failure = self.failure or SandboxTerminalError("The sandbox was destroyed when its run ended.")
+        if record and self._ledger:
+            await self._ledger.destroy(record, [self.recipe.backend])
+        elif record:
+            await self.recipe.backend.destroy(record.name)
+
+    async def _create(self) -> WorkspaceBackend:
+        recipe, action = self.recipe, "create the sandbox"
+        self.failure = SandboxTerminalError("Creating the sandbox was interrupted.")
+        try:
+            self._record = SandboxRecord.of(recipe.backend, f"airflow-agent-{uuid.uuid4().hex[:20]}")
+            if self._ledger:
+                await self._ledger.add(self._record)
+            workspace = await recipe.backend.create(recipe.spec, name=self._record.name)
+            if recipe.inputs:
+                action = "stage the sandbox's inputs"
+                await transfer.stage(streaming(workspace), transfer.resolve(recipe.inputs, recipe.storage_conn_id))
+        except SandboxTerminalError as error:
+            self.failure = error
+            raise
+        except Exception as error:
+            self.failure = SandboxTerminalError(f"Could not {action}: {type(error).__name__}: {error}")
+            raise self.failure from error
+        self.failure = None
+        return workspace
+
+
+async def export(sandboxes: Iterable[Sandbox]) -> dict[str, str]:
+    """Copy every export out, or none, and return where each went."""
+    batch, destinations = transfer.Export(), {}
+    try:
+        for sandbox in sandboxes:
+            if problems := await sandbox.export_problems():
+                raise SandboxError(f"The sandbox's exports are not there: {problems}")
+            for name, destination in transfer.resolve(sandbox.recipe.exports, sandbox.recipe.storage_conn_id).items():
+                async with sandbox.use() as workspace:
+                    await batch.fetch(streaming(workspace), name, destination)
+                key = name if name not in destinations else f"{name}#{len(destinations)}"
+                destinations[key] = destination.path if destination.protocol == "file" else str(destination)
+        await asyncio.to_thread(batch.publish)
+    finally:
+        await asyncio.to_thread(batch.discard)
+    return destinations

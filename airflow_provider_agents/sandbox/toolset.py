@@ -1,0 +1,160 @@
+"""SandboxToolset."""
+
+from __future__ import annotations
+
+import copy
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any, ClassVar
+
+from pydantic_ai import FunctionToolset, RunContext, ToolFailed
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+
+from airflow_provider_agents.errors import AgentConfigError, SandboxError, SandboxTerminalError
+from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
+from airflow_provider_agents.sandbox.pool import TAG, Pool
+from airflow_provider_agents.sandbox.sandbox import Recipe, Sandbox, export
+from airflow_provider_agents.sandbox.tools import NAMES, SandboxTools
+from airflow_provider_agents.sandbox.transfer import Location
+
+_MISTAKES_IN_A_ROW = 10
+_MOST_OUTPUT_BYTES = 2**21
+_DEFAULT_SPEC = SandboxSpec()
+
+
+class SandboxToolset(AbstractToolset[Any]):
+    """Lets the model run commands and work on files in a sandbox, made on first use and destroyed with the run.
+
+    :param inputs: Files and folders to copy in: a path in the sandbox, and its source (templated).
+    :param exports: Files and folders to copy out at the end: a path in the sandbox, and its destination (templated).
+    :param storage_conn_id: The connection for sources and destinations whose URL names none (templated).
+    :param tool_prefix: Put before each tool's name, with an underscore.
+    :param max_output_bytes: The most that the model sees of a file, or of each stream of a command.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("_recipe",)
+
+    def __init__(
+        self,
+        backend: SandboxBackend,
+        *,
+        spec: SandboxSpec | None = None,
+        inputs: Mapping[str, Location] | None = None,
+        exports: Mapping[str, Location] | None = None,
+        storage_conn_id: str | None = None,
+        tool_prefix: str = "",
+        default_command_timeout: float = 60,
+        max_command_timeout: float = 600,
+        max_output_bytes: int = 30_000,
+    ) -> None:
+        if not isinstance(backend, SandboxBackend):
+            raise AgentConfigError(f"SandboxToolset takes a backend, such as LocalSandboxBackend(), not {backend!r}.")
+        if not 0 < default_command_timeout <= max_command_timeout:
+            raise AgentConfigError(
+                f"SandboxToolset needs 0 < default_command_timeout ({default_command_timeout}) <= "
+                f"max_command_timeout ({max_command_timeout})."
+            )
+        if not 0 < max_output_bytes <= _MOST_OUTPUT_BYTES:
+            raise AgentConfigError(f"SandboxToolset needs max_output_bytes from 1 to {_MOST_OUTPUT_BYTES}.")
+        if tool_prefix and not re.fullmatch(r"[A-Za-z0-9_-]+", tool_prefix):
+            raise AgentConfigError(f"SandboxToolset has tool_prefix={tool_prefix!r}. Use letters, digits, _ and -.")
+        backend.check(spec := spec or _DEFAULT_SPEC)
+        self._recipe = Recipe(backend, spec, _paths("inputs", inputs), _paths("exports", exports), storage_conn_id)
+        self._limits = default_command_timeout, max_command_timeout, max_output_bytes
+        self._prefix = f"{tool_prefix}_" if tool_prefix else ""
+        self._token = uuid.uuid4().hex
+        self._tools: FunctionToolset[Any] | None = None
+        self._own: Sandbox | None = None
+
+    def __repr__(self) -> str:
+        return f"SandboxToolset({type(self._recipe.backend).__name__})"
+
+    def __copy__(self) -> SandboxToolset:
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _tools=None)
+        return clone
+
+    @property
+    def id(self) -> None:
+        return None
+
+    @property
+    def tool_name_conflict_hint(self) -> str:
+        return "Give each sandbox its own prefix: SandboxToolset(...).prefixed('name')."
+
+    async def for_run(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
+        pool = Pool.active
+        if pool and pool.owns(ctx):
+            return self
+        if pool:
+            pool.admit(self._recipe)
+        # An agent that no task runs directly has a sandbox of its own, which ends with that agent's run.
+        clone = copy.copy(self)
+        clone._own = Sandbox(self._recipe, pool.ledger if pool else None)
+        return clone
+
+    async def __aexit__(self, *args: Any) -> None:
+        if self._own:
+            try:
+                if not any(args):
+                    await export([self._own])
+            finally:
+                await self._own.close()
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        self._sandbox(ctx)
+        return await self._function_toolset().get_tools(ctx)
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        try:
+            return await self._function_toolset().call_tool(name, tool_args, ctx, tool)
+        except SandboxTerminalError:
+            raise
+        except SandboxError as error:
+            raise ToolFailed(str(error)) from error
+
+    def _sandbox(self, ctx: RunContext[Any]) -> Sandbox:
+        if self._own:
+            return self._own
+        if Pool.active is None:
+            raise AgentConfigError("A toolset that holds a SandboxToolset must pass on for_run and __aexit__ to it.")
+        return Pool.active.sandbox(self._token, self._recipe)
+
+    def _function_toolset(self) -> FunctionToolset[Any]:
+        """Build the tools on first use, since their schemas would cost more than all the rest of a parse."""
+        if self._tools is None:
+            tools = SandboxTools(self._sandbox, *self._limits)
+            self._tools = FunctionToolset(max_retries=_MISTAKES_IN_A_ROW, metadata={TAG: self._token})
+            for name in NAMES:
+                self._tools.add_function(
+                    getattr(tools, name),
+                    name=self._prefix + name,
+                    description=tools.briefing(self._recipe) if name == "run_command" else None,
+                    # Models often write a file and run it in one reply.
+                    sequential=name == "write_file",
+                )
+        return self._tools
+
+
+def tool_names(toolset: SandboxToolset) -> list[str]:
+    return [toolset._prefix + name for name in NAMES]
+
+
+def recipe_of(toolset: SandboxToolset) -> Recipe:
+    return toolset._recipe
+
+
+def _paths(argument: str, locations: Mapping[str, Location] | None) -> dict[str, Location]:
+    if not isinstance(locations := locations or {}, Mapping):
+        raise AgentConfigError(f"SandboxToolset takes {argument} as a dict, such as {{'a.csv': 's3://bucket/a.csv'}}.")
+    for name in locations:
+        if not name or name.startswith("/") or ".." in name.split("/") or "{{" in name:
+            raise AgentConfigError(
+                f"SandboxToolset has {name!r} as a key of {argument}. A key is a fixed path inside the sandbox's "
+                "working directory, such as 'data/a.csv'; its value is the outside path, and may be a template."
+            )
+    return {str(PurePosixPath(name)): location for name, location in locations.items()}

@@ -1,0 +1,109 @@
+"""A model that follows a script."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic_ai import (
+    ModelMessage,
+    ModelResponse,
+    RequestUsage,
+    RetryPromptPart,
+    TextPart,
+    ToolCallPart,
+    ToolDefinition,
+    ToolReturnPart,
+    UserPromptPart,
+)
+from pydantic_ai.models.function import AgentInfo, FunctionModel
+from pydantic_core import to_json, to_jsonable_python
+
+from airflow_provider_agents.errors import RunStopped
+from airflow_provider_agents.hooks.llm import AgentsLLMHook
+
+
+@dataclass(frozen=True)
+class _Call:
+    tool: str
+    arguments: dict[str, Any]
+
+
+def call(tool: str, /, **arguments: Any) -> Any:
+    """Return a reply that calls a tool. A list of them calls the tools in parallel."""
+    return _Call(tool, arguments)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One request, as the model received it."""
+
+    messages: list[ModelMessage]
+    tools: list[ToolDefinition]
+    instructions: str | None
+
+    @property
+    def prompt(self) -> Any:
+        """The latest prompt, which in a review round holds the feedback."""
+        return [part.content for m in self.messages for part in m.parts if isinstance(part, UserPromptPart)][-1]
+
+    @property
+    def results(self) -> list[Any]:
+        """Every tool result and correction so far, oldest first."""
+        answers = (ToolReturnPart, RetryPromptPart)
+        return [part.content for message in self.messages for part in message.parts if isinstance(part, answers)]
+
+
+class ScriptedModel(FunctionModel):
+    """Gives its replies in order. It keeps no position of its own, so it works across retries and processes.
+
+    A reply is a `call(...)`, a list of them, an exception to raise, the final output, or a function that takes
+    a `Turn` and returns one of those. Each reply counts as `input_tokens` and `output_tokens` of usage.
+    """
+
+    def __init__(self, *replies: Any, input_tokens: int = 10, output_tokens: int = 5) -> None:
+        super().__init__(self._reply, model_name="scripted")
+        self.requests: list[Turn] = []
+        """The requests that reached the model. A replayed one does not."""
+        self._replies = replies
+        self._tokens = input_tokens, output_tokens
+
+    def serve(self, conn_id: str) -> Self:
+        """Stand behind a connection id in this process, for good or, in a `with` statement, until it ends."""
+        AgentsLLMHook.stand_ins[conn_id] = self
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for conn_id in [conn_id for conn_id, model in AgentsLLMHook.stand_ins.items() if model is self]:
+            del AgentsLLMHook.stand_ins[conn_id]
+
+    async def _reply(self, messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
+        self.requests.append(turn := Turn(list(messages), info.function_tools, info.instructions))
+        # The runs of one task's review rounds differ only in a suffix. Other runs are history that was passed in.
+        task = (messages[-1].run_id or "").rpartition("-")[0]
+        position = sum(isinstance(m, ModelResponse) and (m.run_id or "").rpartition("-")[0] == task for m in messages)
+        if position >= len(self._replies):
+            last = f" The last result was: {turn.results[-1]!r}" if turn.results else ""
+            raise RunStopped(f"the script has {len(self._replies)} replies, and the agent asked for another.{last}")
+        reply = self._replies[position]
+        reply = reply(turn) if callable(reply) else reply
+        reply = await reply if inspect.isawaitable(reply) else reply
+        if isinstance(reply, BaseException):
+            raise reply
+        usage = RequestUsage(input_tokens=self._tokens[0], output_tokens=self._tokens[1])
+        return ModelResponse(_parts(reply, info), usage=usage)
+
+
+def _parts(reply: Any, info: AgentInfo) -> list[Any]:
+    calls = reply if isinstance(reply, list) and reply else [reply]
+    if all(isinstance(item, _Call) for item in calls):
+        return [ToolCallPart(item.tool, to_jsonable_python(item.arguments)) for item in calls]
+    if not info.output_tools or (isinstance(reply, str) and info.allow_text_output):
+        return [TextPart(reply if isinstance(reply, str) else to_json(reply).decode())]
+    tool = next((t for t in info.output_tools if t.name.endswith(f"_{type(reply).__name__}")), info.output_tools[0])
+    value = to_jsonable_python(reply)
+    return [ToolCallPart(tool.name, {tool.outer_typed_dict_key: value} if tool.outer_typed_dict_key else value)]

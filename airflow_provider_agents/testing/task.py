@@ -1,0 +1,170 @@
+"""Runs one agent task the way Airflow would, with its retries and waits, on state kept in memory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from airflow.sdk import serde
+from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
+
+from airflow_provider_agents.human.questions import APPROVE, CHANGES, REJECT, Question, Reply
+from airflow_provider_agents.journal.entries import Entry, unseal
+from airflow_provider_agents.journal.store import PREFIX
+from airflow_provider_agents.operators.agent import CARD_KEY, AgentOperator
+from airflow_provider_agents.testing.model import ScriptedModel
+
+_REVIEWER = {"id": "scripted", "name": "the scripted reviewer"}
+
+
+def approve() -> Any:
+    return Reply(choice=APPROVE)
+
+
+def reject(reason: str = "") -> Any:
+    return Reply(choice=REJECT, comment=reason)
+
+
+def request_changes(feedback: str) -> Any:
+    return Reply(choice=CHANGES, comment=feedback)
+
+
+@dataclass
+class TaskRun:
+    output: Any = None
+    xcom: dict[str, Any] = field(default_factory=dict)
+    questions: list[Question] = field(default_factory=list)
+    """Each has a `code`, a `kind` ("tool" or "review"), its `content`, and that as `text`."""
+    tries: int = 1
+
+
+def run_task(
+    task: Any,
+    model: ScriptedModel | None = None,
+    *,
+    context: Mapping[str, Any] | None = None,
+    answers: Iterable[Any] = (),
+    crash_at: int | Sequence[int] = (),
+) -> TaskRun:
+    """Render and run an agent task until it succeeds, or raise what it failed with.
+
+    :param task: An `AgentOperator`, or the result of calling a `@task.agent` function. Its `retries` apply.
+    :param model: Stands behind the task's connection for the run.
+    :param context: Values for templates, such as `{"ds": "2026-01-31"}`.
+    :param answers: What the reviewer does, in order: `approve()`, `reject(...)`, `request_changes(...)`, or a
+        function that takes the question and returns one of those.
+    :param crash_at: Kill the try once it has recorded this many steps, and retry. A step is a model reply, a tool
+        result or an answer, counted over all tries. Give several numbers for several crashes.
+    """
+    store = MemoryStore()
+    store.crash_at = [crash_at] if isinstance(crash_at, int) else sorted(crash_at)
+    instance = Instance(getattr(task, "operator", task), model, store, dict(context or {}))
+    run = instance.finish(answers)
+    if store.crash_at:
+        raise ValueError(f"The run has {store.steps} steps, so it never reached crash_at={store.crash_at[0]}.")
+    return run
+
+
+class MemoryStore:
+    """A task state store. Once it has crashed, nothing more reaches it from that try, as after SIGKILL."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, str] = {}
+        self.crash_at: list[int] = []
+        self.crashed = False
+        self.steps = 0
+
+    def get(self, key: str) -> Any:
+        self.check()
+        return json.loads(self.values.get(key, "null"))
+
+    def set(self, key: str, value: Any) -> None:
+        self.check()
+        self.values[key] = json.dumps(value)
+        if self.crash_at and key.startswith(f"{PREFIX}step/"):
+            self.steps += unseal(Entry, value, key).kind in ("model", "tool", "answer")
+            if self.steps >= self.crash_at[0]:
+                self.crashed, self.crash_at = True, self.crash_at[1:]
+                self.check()
+
+    def delete(self, key: str) -> None:
+        self.check()
+        self.values.pop(key, None)
+
+    def check(self) -> None:
+        if self.crashed:
+            raise ConnectionError("the try was killed by the test")
+
+
+@dataclass
+class Instance:
+    """Stands in for the task instance and for its card in Required Actions."""
+
+    task: AgentOperator
+    model: ScriptedModel | None = None
+    store: MemoryStore = field(default_factory=MemoryStore)
+    context: dict[str, Any] = field(default_factory=dict)
+    run: TaskRun = field(default_factory=TaskRun)
+    max_tries: int = 0
+    event: dict[str, Any] | None = None
+
+    @property
+    def try_number(self) -> int:
+        return self.run.tries
+
+    def xcom_push(self, key: str, value: Any) -> None:
+        self.run.xcom[key] = serde.deserialize(json.loads(json.dumps(serde.serialize(value))))
+
+    def show(self, question: Question, assigned_users: Sequence[Any]) -> None:
+        self.store.check()
+        self.event = None
+        self.run.questions.append(question)
+
+    def reply(self) -> Reply | None:
+        return Reply.of(self.event) if self.event else None
+
+    def finish(self, answers: Iterable[Reply | Callable[[Question], Reply]] = ()) -> TaskRun:
+        script, retries, resumed = iter(answers), self.task.retries or 0, False
+        while True:
+            try:
+                return self.attempt(resumed=resumed)
+            except TaskAwaitingInput:
+                if resumed := not self.store.crashed:
+                    self.answer(next(script, None))
+                    continue
+            except Exception as error:
+                if not self.store.crashed and (isinstance(error, AirflowFailException) or not retries):
+                    raise
+                retries -= not self.store.crashed
+            self.store.crashed, resumed = False, False
+            self.run.tries += 1
+            self.run.xcom.clear()
+
+    def answer(self, reply: Reply | Callable[[Question], Reply] | None) -> None:
+        question = self.run.questions[-1]
+        if reply is None:
+            raise AssertionError(f"The task asks a question, and `answers` has none left:\n{question.text}")
+        reply = reply if isinstance(reply, Reply) else reply(question)
+        self.event = {
+            "chosen_options": [reply.choice],
+            "params_input": {"code": reply.code or question.code, "comment": reply.comment},
+            "responded_by_user": _REVIEWER,
+            "responded_at": datetime.now(UTC),
+        }
+
+    def attempt(self, *, resumed: bool = False) -> TaskRun:
+        task = self.task.prepare_for_execution()
+        context: Any = {"task": task, "params": dict(task.params), **self.context}
+        context |= {"ti": self, "task_instance": self, "task_state_store": self.store, CARD_KEY: self}
+        task.render_template_fields(context)
+        with self.model.serve(task.llm_conn_id) if self.model else nullcontext():
+            output = task.execute_complete(context, self.event or {}) if resumed else task.execute(context)
+        self.store.check()
+        self.xcom_push("return_value", output)
+        self.run.output = self.run.xcom["return_value"]
+        task.on_success_callback[0](context)
+        return self.run

@@ -1,0 +1,109 @@
+"""Checks of a task's arguments, made when the Dag is parsed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+from pydantic_ai import Agent, FunctionToolset, Tool, toolsets
+from pydantic_ai.capabilities import AbstractCapability, Toolset
+
+from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.sandbox.toolset import SandboxToolset, tool_names
+from airflow_provider_agents.validation import rules
+from airflow_provider_agents.validation.walk import MAPPINGS, MAX_NODES, SEQUENCES, walk
+
+TREES = ("toolsets", "capabilities", "agent_params")
+_OWN_PARAMS = {"model": "llm_conn_id and model_id", "output_type": "output_type"}
+_AGENT_PARAMS = (inspect.signature(Agent.__init__).parameters.keys() | {"deps"}) - {"self", *_OWN_PARAMS}
+
+
+def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, SEQUENCES) and all(map(test, value))
+
+
+def _made_by(kind: type) -> Callable[[Any], bool]:
+    return _list_of(lambda item: isinstance(item, kind) or (callable(item) and not isinstance(item, type)))
+
+
+def _is_user(user: Any) -> bool:
+    return isinstance(user, dict) and all(isinstance(user.get(key), str) for key in ("id", "name"))
+
+
+_FLAGS = ("durable", "enable_hitl_review", "keep_transcript", "serialize_output")
+_EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(_FLAGS, (lambda value: isinstance(value, bool), "True or False")),
+    "toolsets": (_made_by(toolsets.AbstractToolset), "a list of toolsets, or of functions that return one"),
+    "capabilities": (_made_by(AbstractCapability), "a list of capabilities, or of functions that return one"),
+    "agent_params": (lambda value: isinstance(value, MAPPINGS), "a dict of arguments for pydantic-ai's Agent"),
+    "on_divergence": (lambda value: value in ("rerun", "fail"), '"rerun" or "fail"'),
+    "max_hitl_iterations": (lambda value: type(value) is int and value > 0, "a whole number above zero"),
+    "hitl_timeout": (lambda value: isinstance(value, timedelta) and value > timedelta(), "a timedelta above zero"),
+    "hitl_assigned_users": (lambda v: _is_user(v) or _list_of(_is_user)(v), 'a list of {"id": "…", "name": "…"}'),
+    "hitl_notifiers": (lambda value: callable(value) or _list_of(callable)(value), "a list of notifiers"),
+}
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> list[tuple[Any, str]]:
+    """Raise `AgentConfigError` for what cannot work, and return the walked tree. Any argument may be missing."""
+    for name, (test, expected) in _EXPECTED.items():
+        if (value := arguments.get(name)) is not None and not test(value):
+            shown = repr(value) if isinstance(value, str | int | float | timedelta) else f"this {type(value).__name__}"
+            raise AgentConfigError(f"{name} must be {expected}, not {shown}.")
+    for name in (params := arguments.get("agent_params") or {}).keys() - _AGENT_PARAMS:
+        fix = (
+            f"Use the task's {_OWN_PARAMS[name]}" if name in _OWN_PARAMS else "pydantic-ai's Agent takes no such thing"
+        )
+        raise AgentConfigError(f"agent_params has {name!r}. {fix}.")
+    nodes = walk({name: arguments[name] for name in TREES if arguments.get(name)})
+    for what in rules.fleeting(nodes):
+        for resumer in rules.flagged(arguments) + rules.approvals(nodes):
+            raise resumer.refusal(what)
+    _refuse_duplicates(
+        {
+            **{name: arguments.get(name) for name in ("toolsets", "capabilities")},
+            **{f"agent_params[{name!r}]": params.get(name) for name in ("tools", "toolsets", "capabilities")},
+        }
+    )
+    return nodes
+
+
+def _refuse_duplicates(lists: Mapping[str, Any]) -> None:
+    places: dict[str, str] = {}
+    budget = iter(range(10 * MAX_NODES))  # A part that is used many times over is looked at each time.
+    for argument, items in lists.items():
+        for index, item in enumerate(items or ()):
+            place = f"{argument}[{index}]"
+            for name in _names(item, budget):
+                if name in places:
+                    raise AgentConfigError(
+                        f"two tools are named {name!r}, in {places[name]} and {place}. "
+                        "Rename one, or give its toolset a prefix with .prefixed('name')."
+                    )
+                places[name] = place
+
+
+def _names(node: Any, budget: Iterator[int]) -> Iterator[str]:
+    """Yield the names that are sure to be offered. pydantic-ai checks the rest before the first request."""
+    if next(budget, None) is None:
+        raise AgentConfigError(f"the toolsets have more than {MAX_NODES} parts. Flatten them.")
+    match node:
+        case SandboxToolset():
+            yield from tool_names(node)
+        case Tool(prepare=None):
+            yield node.name
+        case FunctionToolset():
+            yield from (name for name, tool in node.tools.items() if tool.prepare is None)
+        case toolsets.CombinedToolset():
+            yield from (name for toolset in node.toolsets for name in _names(toolset, budget))
+        case toolsets.PrefixedToolset():
+            yield from (f"{node.prefix}_{name}" for name in _names(node.wrapped, budget))
+        case toolsets.RenamedToolset():
+            renames = {old: new for new, old in node.name_map.items()}
+            yield from (renames.get(name, name) for name in _names(node.wrapped, budget))
+        case toolsets.ApprovalRequiredToolset():
+            yield from _names(node.wrapped, budget)
+        case Toolset(defer_loading=False):
+            yield from _names(node.toolset, budget)

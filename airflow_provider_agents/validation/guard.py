@@ -1,0 +1,73 @@
+"""The rules again at run time, for what parsing cannot see: factories, composites, and agents inside tools."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+
+from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.journal.calls import running_call
+from airflow_provider_agents.journal.journal import Journal
+from airflow_provider_agents.sandbox.sandbox import Recipe
+from airflow_provider_agents.validation import rules
+from airflow_provider_agents.validation.walk import walk
+
+
+@dataclass(eq=False)
+class Guard(AbstractCapability[Any]):
+    journal: Journal
+    flags: Sequence[rules.Resumer]
+    _fleeting: list[str] = field(default_factory=list)
+
+    def admit(self, recipe: Recipe) -> None:
+        """Called before a sandbox's tools are offered to any model."""
+        for location in (*recipe.inputs.values(), *recipe.exports.values()):
+            if isinstance(location, str | os.PathLike) and "{{" in os.fspath(location):
+                self.journal.fail(
+                    AgentConfigError(
+                        f"the sandbox path {location!r} was not rendered, since its toolset is made or kept where "
+                        "the task cannot see it. List the toolset in toolsets, or give the finished path."
+                    )
+                )
+        call = running_call.get()
+        origin = f"of an agent inside the tool {call.name!r}" if call else "from a factory or a custom toolset"
+        self._found(f"the sandbox ({type(recipe.backend).__name__}) {origin}", lasts_the_run=not call)
+
+    def refuse(self, resumers: Sequence[rules.Resumer]) -> None:
+        if resumers and self._fleeting:
+            self.journal.fail(resumers[0].refusal(self._fleeting[0]))
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        workspace = ctx.workspace
+        if workspace.attached and getattr(workspace.backend.ref, "provider", None) not in rules.LASTING_WORKSPACES:
+            self._found(f"the sandbox ({type(workspace.backend).__name__}) of a workspace capability")
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _Watched(toolset, self)
+
+    def _found(self, what: str, *, lasts_the_run: bool = True) -> None:
+        if self.flags:
+            self.journal.fail(self.flags[0].refusal(what))
+        if lasts_the_run:
+            self._fleeting.append(what)
+
+
+@dataclass
+class _Watched(WrapperToolset[Any]):
+    """Looks for tools that need approval at each step, once the factories have run."""
+
+    guard: Guard
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await self.wrapped.get_tools(ctx)
+        if self.guard._fleeting:
+            marked = any(tool.tool_def.kind == "unapproved" for tool in tools.values())
+            if marked or rules.approvals(walk({"toolsets": self.wrapped})):
+                self.guard.refuse([rules.APPROVAL])
+        return tools

@@ -1,0 +1,7 @@
+"""The public names of airflow-provider-agents.
+
+The Dag processor imports `airflow.*` modules once, before it forks, so Dags that import from here parse without
+loading pydantic-ai each time.
+"""
+
+from airflow_provider_agents import *  # noqa: F403
