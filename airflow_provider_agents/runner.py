@@ -111,7 +111,7 @@ def _agent(job: Job, own_capabilities: Sequence[Any]) -> Agent[Any, Any]:
         capabilities=[*job.capabilities, *(params.get("capabilities") or ()), *own_capabilities],
         model_settings=settings if callable(settings) else {"cache": True, **settings},
     )
-    return Agent(job.model, output_type=job.output_type, **params)  # type: ignore[call-overload,no-any-return]
+    return Agent(job.model, output_type=job.output_type, **params)
 
 
 async def _converse(job: Job, agent: Agent[Any, Any], scope: Scope, desk: Desk) -> AgentRunResult[Any]:

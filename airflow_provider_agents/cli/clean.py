@@ -16,7 +16,7 @@ _LIVE = ("running", "restarting")
 
 
 @suppress_logs_and_warning
-@action_cli
+@action_cli  # type: ignore[untyped-decorator]
 def clean(args: Namespace) -> None:
     found = failed = 0
     for ti, _ in database.tasks_with(KEY):

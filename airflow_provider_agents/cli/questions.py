@@ -46,7 +46,7 @@ def pending(args: Namespace) -> None:
 
 
 @suppress_logs_and_warning
-@action_cli
+@action_cli  # type: ignore[untyped-decorator]
 def answer(args: Namespace) -> None:
     chosen = {APPROVE: args.approve, REJECT: args.reject, CHANGES: args.changes is not None}
     if sum(chosen.values()) != 1 or (args.reason is not None and not args.reject):

@@ -17,7 +17,7 @@ from airflow_provider_agents.operators.agent import AgentOperator
 class _AgentDecoratedOperator(DecoratedOperator, AgentOperator):
     custom_operator_name = "@task.agent"
     template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *AgentOperator.template_fields)
-    template_fields_renderers: ClassVar[dict[str, str]] = {  # type: ignore[misc]
+    template_fields_renderers: ClassVar[dict[str, str]] = {
         **DecoratedOperator.template_fields_renderers,
         **AgentOperator.template_fields_renderers,
     }
@@ -50,4 +50,4 @@ def agent_task(python_callable: Callable[..., Any] | None = None, **kwargs: Any)
     def decorate(function: Callable[..., Any]) -> Any:
         return checked_decorator(function, _AgentDecoratedOperator, dict(kwargs))
 
-    return decorate(python_callable) if python_callable else decorate  # type: ignore[no-any-return,return-value]
+    return decorate(python_callable) if python_callable else decorate  # type: ignore[return-value]

@@ -81,8 +81,11 @@ class Desk(AbstractCapability[Any]):
         entry = scope.find(step := f"answer:{step}")
         if entry is None or entry.data["code"] != code:
             deadline = datetime.now(UTC) + self.timeout if self.timeout else None
-            limits = {"deadline": deadline, "max_tries": journal.attempt.max_tries}
-            answer = await self._ask(Question(code=code, kind=kind, subject=subject, content=content, **limits))
+            tries = journal.attempt.max_tries
+            question = Question(
+                code=code, kind=kind, subject=subject, content=content, deadline=deadline, max_tries=tries
+            )
+            answer = await self._ask(question)
             entry = scope.entry("answer", step, f"the answer to question {code}", data=answer.model_dump(mode="json"))
             await journal.append(entry, verify=True)
             await journal.store.delete(KEY, _NAME)

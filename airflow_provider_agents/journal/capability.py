@@ -71,7 +71,11 @@ class JournalCapability(BaseDurabilityCapability[Any]):
         # Only the first of a chain counts, so that adding a fallback to a failing task keeps its steps.
         model = agent.model.models[0] if isinstance(agent.model, FallbackModel) else agent.model
         self._backend.fingerprinter = Fingerprinter(getattr(model, "model_id", str(model)))
-        return CombinedCapability([_RecordTools(self._backend.scope, self.run_tool), super().for_agent(agent)])
+        parts: list[AbstractCapability[Any]] = []
+        (bound := super().for_agent(agent)).apply(parts.append)
+        # An operation is recorded only when it is called on the copy that was bound to the agent.
+        engine = next(part for part in parts if isinstance(part, JournalCapability))
+        return CombinedCapability([_RecordTools(self._backend.scope, engine.run_tool), bound])
 
     def _bind_to_agent(self, agent: AbstractAgent[Any, Any]) -> None:
         """Register no toolsets, which would each need an id. `_RecordTools` records them all."""

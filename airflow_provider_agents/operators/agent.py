@@ -49,7 +49,7 @@ class AgentOperator(BaseOperator):
         "usage_limits",
         "message_history",
     )
-    template_fields_renderers: ClassVar[dict[str, str]] = {"prompt": "md", "system_prompt": "md"}  # type: ignore[misc]
+    template_fields_renderers: ClassVar[dict[str, str]] = {"prompt": "md", "system_prompt": "md"}
     shallow_copy_attrs: Sequence[str] = (*TREES, "hitl_notifiers", "output_type", "_templates")
     ui_color = "#e3d7f7"
 
@@ -105,7 +105,7 @@ class AgentOperator(BaseOperator):
         steady_defaults(self)
 
     @classmethod
-    def partial(cls, **kwargs: Any) -> CheckedPartial:  # type: ignore[override]
+    def partial(cls, **kwargs: Any) -> CheckedPartial:
         return CheckedPartial.of(super().partial(**kwargs), kwargs.get("default_args"))
 
     @classmethod

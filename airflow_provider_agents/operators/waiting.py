@@ -42,4 +42,4 @@ class Reviewers:
                 copy.copy(notifier)({**context, "agent_question": question})
             except Exception as error:
                 report.log.warning("A notifier failed, and the question is open all the same: %r", error)
-        return question.deadline and max(question.deadline - datetime.now(UTC), _SHORTEST_WAIT)
+        return max(question.deadline - datetime.now(UTC), _SHORTEST_WAIT) if question.deadline else None

@@ -98,7 +98,8 @@ class Sandbox:
 
 async def export(sandboxes: Iterable[Sandbox]) -> dict[str, str]:
     """Copy every export out, or none, and return where each went."""
-    batch, destinations = transfer.Export(), {}
+    batch = transfer.Export()
+    destinations: dict[str, str] = {}
     try:
         for sandbox in sandboxes:
             if problems := await sandbox.export_problems():

@@ -23,7 +23,7 @@ from airflow_provider_agents.validation.walk import walk
 class Guard(AbstractCapability[Any]):
     journal: Journal
     flags: Sequence[rules.Resumer]
-    _fleeting: list[str] = field(default_factory=list)
+    fleeting: list[str] = field(default_factory=list)
 
     def admit(self, recipe: Recipe) -> None:
         """Called before a sandbox's tools are offered to any model."""
@@ -40,8 +40,8 @@ class Guard(AbstractCapability[Any]):
         self._found(f"the sandbox ({type(recipe.backend).__name__}) {origin}", lasts_the_run=not call)
 
     def refuse(self, resumers: Sequence[rules.Resumer]) -> None:
-        if resumers and self._fleeting:
-            self.journal.fail(resumers[0].refusal(self._fleeting[0]))
+        if resumers and self.fleeting:
+            self.journal.fail(resumers[0].refusal(self.fleeting[0]))
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         workspace = ctx.workspace
@@ -55,7 +55,7 @@ class Guard(AbstractCapability[Any]):
         if self.flags:
             self.journal.fail(self.flags[0].refusal(what))
         if lasts_the_run:
-            self._fleeting.append(what)
+            self.fleeting.append(what)
 
 
 @dataclass
@@ -66,7 +66,7 @@ class _Watched(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await self.wrapped.get_tools(ctx)
-        if self.guard._fleeting:
+        if self.guard.fleeting:
             marked = any(tool.tool_def.kind == "unapproved" for tool in tools.values())
             if marked or rules.approvals(walk({"toolsets": self.wrapped})):
                 self.guard.refuse([rules.APPROVAL])

@@ -22,7 +22,7 @@ MAPPINGS = (dict, UserDict)
 # A loop through these never ends. One through any other attribute may be a mere reference to a parent.
 _DELEGATING = ("wrapped", "toolset", "toolsets", "capabilities")
 _DERIVED = {kind.get_toolset for kind in (AbstractCapability, CombinedCapability, WrapperCapability)}
-_METHODS = {
+_METHODS: dict[type, str] = {
     toolsets.ApprovalRequiredToolset: "approval_required",
     toolsets.FilteredToolset: "filtered",
     toolsets.PreparedToolset: "prepared",

@@ -69,7 +69,7 @@ class LocalSandboxBackend(SandboxBackend):
         return workspace
 
     async def destroy(self, name: str) -> None:
-        if not os.path.lexists(folder := self._folder(name)):
+        if not await asyncio.to_thread(os.path.lexists, folder := self._folder(name)):
             return
         # Unlike shutil.rmtree, these cope with any depth and with folders that the model made unreadable.
         script = 'mv "$1" "$1.gone" && set -- "$1.gone"; rm -rf "$1" || { chmod -R u+rwx "$1"; rm -rf "$1"; }'
