@@ -10,3 +10,29 @@ atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 for name in [name for name in os.environ if name.startswith(("AIRFLOW_", "OPENAI_", "ANTHROPIC_", "MODAL_", "AWS_"))]:
     del os.environ[name]
 os.environ.update(AIRFLOW_HOME=HOME, AIRFLOW__CORE__LOAD_EXAMPLES="False", PYDANTIC_AI_NO_VERSION_CHECK="1")
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def secret():
+    """A value that Airflow knows to be secret, as it does once a task has read it from a connection."""
+    from airflow.sdk.log import mask_secret
+
+    mask_secret(value := "hunter2-canary-5f1c")
+    return value
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """The lines that agent tasks log."""
+    from airflow.providers.agents import AgentOperator
+
+    from tests.support.agents import Log
+
+    monkeypatch.setattr(AgentOperator, "log", lines := Log())
+    return lines

@@ -1,0 +1,54 @@
+import copy
+
+import pytest
+
+from airflow_provider_agents.journal.capability import JournalCapability
+from airflow_provider_agents.journal.journal import Attempt, Journal
+from airflow_provider_agents.journal.report import Report
+from airflow_provider_agents.journal.scope import Scope
+from airflow_provider_agents.testing.task import MemoryStore
+from tests.support.agents import Log
+
+conformance = pytest.importorskip("pydantic_ai.durable_exec.conformance", reason="needs pydantic-ai 2.82: NEXT=1")
+
+
+class Engine:
+    """The suite builds an agent once and runs it again, where a retry builds a new one, so this resets the scope."""
+
+    name = "Airflow"
+
+    def durability(self):
+        self.scope = Scope(Journal(MemoryStore(), Attempt(1, 0, True), str), Report(Log()))
+        self.capability = JournalCapability(self.scope)
+        return self.capability
+
+    async def run(self, agent, prompt):
+        self.agent, self.prompt, self.store = agent, prompt, MemoryStore()
+        return await self._try(self.store, 1)
+
+    async def recover(self, run, *, after=None):
+        store = copy.deepcopy(self.store)
+        for index in range(len(run.units) if after is None else after, len(run.units)):
+            store.delete(f"agents/step/{index}")
+        return await self._try(store, 2)
+
+    async def _try(self, store, number):
+        journal = Journal(store, Attempt(number, 0, True), str)
+        await journal.open()
+        vars(self.scope).update(vars(Scope(journal, Report(Log()))))
+        try:
+            output = (await self.agent.run(self.prompt)).output
+        except Exception as error:
+            output = error
+        journal.store.close()
+        return conformance.EngineRun("run", output, [entry.step for entry in journal.entries])
+
+
+class TestJournal(conformance.DurableEngineSuite):
+    @pytest.fixture
+    def anyio_backend(self):
+        return "asyncio"
+
+    @pytest.fixture
+    def engine(self):
+        return Engine()

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+from airflow.providers.agents import JournalError
+
+from airflow_provider_agents.testing import ScriptedModel, call
+from airflow_provider_agents.testing.task import Instance, MemoryStore
+from tests.support.agents import Bank, agent, retry
+
+TOOL_STEP = "agents/step/1"
+
+
+def instance_of(bank, store=None):
+    model = ScriptedModel(call("pay", to="a"), call("pay", to="b"), ConnectionError("down"))
+    return Instance(agent(durable=True, toolsets=[bank.tools()]), model, store or MemoryStore())
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda record: None, "is missing"),
+        (lambda record: "text", "is corrupt"),
+        (lambda record: {**record, "json": record["json"].replace("paid a", "paid z")}, "is corrupt"),
+        (lambda record: {**record, "format": 99}, "has format 99.*Upgrade"),
+    ],
+)
+def test_a_damaged_entry_is_named_and_nothing_runs(damage, cause):
+    instance = instance_of(bank := Bank())
+    with pytest.raises(ConnectionError):
+        instance.attempt()
+    instance.store.values[TOOL_STEP] = json.dumps(damage(instance.store.get(TOOL_STEP)))
+    with pytest.raises(JournalError, match=rf"tep 1 \(tool 'pay' of reply 1\) {cause}"):
+        retry(instance).attempt()
+    assert bank.paid == ["a", "b"]
+
+
+def test_a_write_that_fails_stops_the_run_and_names_the_step():
+    class Full(MemoryStore):
+        def set(self, key, value):
+            if key == TOOL_STEP:
+                raise OSError("disk full")
+            super().set(key, value)
+
+    with pytest.raises(JournalError, match=r"write tool 'pay' of reply 1 .* disk full"):
+        instance_of(bank := Bank(), Full()).attempt()
+    assert bank.paid == ["a"]
+
+
+def test_a_store_that_keeps_nothing_is_found_before_any_step():
+    class Forgetful(MemoryStore):
+        def set(self, key, value):
+            pass
+
+    with pytest.raises(JournalError, match="did not keep it"):
+        instance_of(bank := Bank(), Forgetful()).attempt()
+    assert bank.paid == []

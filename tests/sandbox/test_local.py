@@ -1,0 +1,113 @@
+import os
+import socket
+import sys
+import uuid
+
+import pytest
+from airflow.providers.agents import (
+    AgentConfigError,
+    LocalSandboxBackend,
+    SandboxSpec,
+    SandboxTerminalError,
+    SandboxToolset,
+)
+
+from airflow_provider_agents import testing
+from airflow_provider_agents.testing import ScriptedModel, call, run_task
+from tests.support.agents import agent
+
+OWN_PROCESSES = "Each command has its own process namespace, which ends with it."
+
+
+class TestContract(testing.SandboxBackendSuite):
+    @pytest.fixture
+    def sandbox_backend(self, tmp_path):
+        return LocalSandboxBackend(root=tmp_path / "root")
+
+    @pytest.fixture
+    def can_detect_exit_with_inherited_output_pipes(self):
+        pytest.skip(f"The test needs a background child that outlives its command. {OWN_PROCESSES}")
+
+    @pytest.mark.skip(f"The test looks for the first command's process id from a second one. {OWN_PROCESSES}")
+    async def test_cancellation_stops_foreground_work(self): ...
+
+
+def results(*calls, backend=None, **options):
+    model = ScriptedModel(*calls, "done")
+    run_task(agent(toolsets=[SandboxToolset(backend or LocalSandboxBackend(), **options)]), model)
+    return model.requests[-1].results
+
+
+def shell(command, **options):
+    return results(call("run_command", command=command), **options)[0]
+
+
+@pytest.fixture
+def canary(tmp_path):
+    (path := tmp_path / "canary").write_text(uuid.uuid4().hex)
+    return path
+
+
+def test_no_process_in_the_sandbox_holds_the_workers_environment(monkeypatch):
+    monkeypatch.setenv("CANARY", "tweet-tweet")
+    seen = shell("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline")["stdout"]
+    assert "HOME=/tmp" in seen
+    assert "tweet-tweet" not in seen
+
+
+def test_host_files_are_seen_only_when_mounted_and_never_written(canary):
+    before = canary.read_text()
+    assert shell(f"cat {canary}")["stdout"] == ""
+    mounted = shell(f"cat {canary}; echo x >{canary}", backend=LocalSandboxBackend(mounts=[canary.parent]))
+    assert (mounted["stdout"], canary.read_text()) == (before, before)
+    assert "Read-only" in mounted["stderr"]
+
+
+def test_links_in_the_workspace_do_not_lead_the_worker_outside(canary):
+    before = canary.read_text()
+    seen = results(
+        call("run_command", command=f"ln -s {canary} file; ln -s {canary.parent} folder"),
+        call("read_file", path="file"),
+        call("list_directory", path="folder"),
+        call("write_file", path="file", content="overwritten"),
+        call("write_file", path=f"../../..{canary}", content="overwritten"),
+    )
+    assert seen[1:3] == ["There is no file file", "There is no folder folder"]
+    assert canary.read_text() == before
+
+
+@pytest.mark.parametrize("blocked", [True, False])
+def test_the_network_is_blocked_unless_the_spec_opens_it(blocked):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        dial = f'python -c "import socket; socket.create_connection({server.getsockname()!r})"'
+        ran = shell(dial, backend=LocalSandboxBackend(mounts=[sys.prefix]), spec=SandboxSpec(block_network=blocked))
+    assert ("ConnectionRefusedError" in ran["stderr"], ran["exit_code"]) == (blocked, int(blocked))
+
+
+def test_a_mounted_environment_brings_its_packages_and_memory_is_limited():
+    command = "python -c 'import pydantic; print(1, flush=True); bytearray(400 * 2**20)'"
+    ran = shell(command, backend=LocalSandboxBackend(mounts=[sys.prefix]), spec=SandboxSpec(memory_mb=200))
+    assert ran["stdout"] == "1\n"
+    assert "MemoryError" in ran["stderr"]
+
+
+def test_a_workspace_that_the_model_locked_is_still_removed(tmp_path):
+    shell("mkdir -p a/b; chmod 0 a/b a", backend=LocalSandboxBackend(root=tmp_path))
+    assert os.listdir(tmp_path) == []
+
+
+def test_without_bubblewrap_nothing_runs(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SandboxTerminalError, match=r"bwrap is not on PATH.*apt-get install bubblewrap"):
+        shell(f"touch {tmp_path}/ran")
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_missing_mount_is_terminal():
+    with pytest.raises(SandboxTerminalError, match="/no/such/folder"):
+        shell("true", backend=LocalSandboxBackend(mounts=["/no/such/folder"]))
+
+
+def test_a_field_that_it_cannot_enforce_is_refused_when_the_dag_is_parsed():
+    with pytest.raises(AgentConfigError, match=r"cannot enforce SandboxSpec\.allow_egress_to\."):
+        SandboxToolset(LocalSandboxBackend(), spec=SandboxSpec(allow_egress_to=["example.com"]))

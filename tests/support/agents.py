@@ -1,0 +1,60 @@
+"""Small parts that many tests build their agents from."""
+
+import json
+from dataclasses import dataclass, field
+
+from airflow.providers.agents import AgentOperator, LocalSandboxBackend, SandboxToolset
+from pydantic_ai import FunctionToolset, Tool
+
+from airflow_provider_agents.journal.entries import Entry, unseal
+from airflow_provider_agents.testing.task import Instance
+
+
+def agent(**arguments):
+    return AgentOperator(**{"task_id": "work", "prompt": "Go.", **arguments})
+
+
+def sandbox(**arguments):
+    return SandboxToolset(LocalSandboxBackend(), **arguments)
+
+
+class Log(list):
+    def info(self, message, *args):
+        self.append(message % args)
+
+    warning = info
+
+    def __str__(self):
+        return "\n".join(self)
+
+
+@dataclass
+class Bank:
+    """A tool with a side effect."""
+
+    paid: list = field(default_factory=list)
+
+    def pay(self, to: str) -> str:
+        self.paid.append(to)
+        return f"paid {to}"
+
+    def tools(self, **options):
+        return FunctionToolset([Tool(self.pay, **options)])
+
+
+def retry(instance: Instance, task=None, model=None):
+    """Start the next try, perhaps of an edited task."""
+    instance.run.tries += 1
+    instance.store.crashed = False
+    instance.task, instance.model = task or instance.task, model or instance.model
+    return instance
+
+
+def clear(instance: Instance):
+    instance.max_tries += 1
+    return retry(instance)
+
+
+def entries(store):
+    steps = [unseal(Entry, json.loads(text), key) for key, text in store.values.items() if "/step/" in key]
+    return sorted(steps, key=lambda entry: entry.index)
