@@ -11,6 +11,7 @@ from typing import Any
 
 from airflow import __version__ as airflow_version
 from airflow.sdk._shared.secrets_masker import redact
+from airflow.sdk.bases.operator import ExecutorSafeguard
 from airflow.sdk.exceptions import AirflowRuntimeError
 from packaging.version import Version
 
@@ -48,6 +49,16 @@ class Card:
         except AirflowRuntimeError:
             return None
         return Reply.of(detail.model_dump()) if getattr(detail, "response_received", False) else None
+
+
+@contextmanager
+def as_task_runner(task: Any) -> Iterator[None]:
+    """Let a test call `execute` without Airflow's warning that only the task runner may."""
+    token = ExecutorSafeguard.tracker.set(task)
+    try:
+        yield
+    finally:
+        ExecutorSafeguard.tracker.reset(token)
 
 
 @contextmanager

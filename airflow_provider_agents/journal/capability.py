@@ -1,7 +1,7 @@
 """The journal as a pydantic-ai durability engine.
 
 This is the only module that knows the layout of `cache_key` or overrides a private hook. Both are pinned by
-tests/journal/test_capability.py.
+tests/journal/test_conformance.py and the tests of edits in test_replay.py.
 """
 
 from __future__ import annotations
@@ -131,7 +131,8 @@ class _Backend(JournalCallableOperationBackend[None]):
             entry = await pending_step.get().record(body)
         elif isinstance(operation_id, ModelRequestId):
             _, messages, settings, parameters, _ = cache_key
-            entry = await self.scope.model(self.fingerprinter.of(messages, settings, parameters), request)
+            fingerprint = self.fingerprinter.of(messages, settings, parameters, first=not self.scope.turn)
+            entry = await self.scope.model(fingerprint, request)
         else:
             arguments = argument_digest([part for part in cache_key if not isinstance(part, RunContext)])
             entry = await self.scope.operation(name.removeprefix("agent__"), arguments, operate)

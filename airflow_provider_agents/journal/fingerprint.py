@@ -21,21 +21,24 @@ class Fingerprinter:
 
     def __init__(self, model: str) -> None:
         self._model = digest(model, length=8)
-        self._first = True
         self._tools: tuple[Sequence[ToolDefinition], str] = ((), "")
 
     def of(
-        self, messages: Sequence[ModelMessage], settings: Mapping[str, Any] | None, request: ModelRequestParameters
+        self,
+        messages: Sequence[ModelMessage],
+        settings: Mapping[str, Any] | None,
+        request: ModelRequestParameters,
+        *,
+        first: bool,
     ) -> dict[str, str]:
         fresh = list(itertools.takewhile(lambda message: isinstance(message, ModelRequest), reversed(messages)))
         parts: dict[str, Any] = {
             "system prompt": [part.content for part in request.instruction_parts or ()],
             "settings": sorted(item for item in (settings or {}).items() if item[0] not in _TRANSPORT_SETTINGS),
             "output type": (_shown(request.output_tools), request.output_object, request.allow_text_output),
-            "prompt" if self._first else "tool results": _content(fresh),
-            "history": _content(messages[: len(messages) - len(fresh)]) if self._first else len(messages),
+            "prompt" if first else "tool results": _content(fresh),
+            "history": _content(messages[: len(messages) - len(fresh)]) if first else len(messages),
         }
-        self._first = False
         if request.function_tools != self._tools[0]:
             self._tools = request.function_tools, digest(_shown(request.function_tools))
         parts["tools"] = self._tools[1], request.native_tools

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
 
@@ -36,6 +36,8 @@ async def stream_process(
     except BaseException:
         with suppress(ProcessLookupError):
             process.kill()
+        if process.stdin:
+            process.stdin.close()
         with suppress(TimeoutError):  # Another process may hold the pipes open.
             await asyncio.wait_for(process.communicate(), 2)
         raise
@@ -51,6 +53,18 @@ async def together(*jobs: Awaitable[object]) -> None:
             task.cancel()
         await asyncio.wait(tasks)
         raise
+
+
+async def watched(job: Awaitable[int], check: Callable[[], None]) -> int:
+    """Await `job`, and cancel it if `check`, which is called every second, raises."""
+    task = asyncio.ensure_future(job)
+
+    async def watch() -> None:
+        while not (await asyncio.wait([task], timeout=1))[0]:
+            check()
+
+    await together(task, watch())
+    return task.result()
 
 
 async def _drain(pipe: asyncio.StreamReader, sink: Sink) -> None:

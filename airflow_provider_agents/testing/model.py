@@ -10,7 +10,6 @@ from pydantic_ai import (
     ModelMessage,
     ModelResponse,
     RequestUsage,
-    RetryPromptPart,
     TextPart,
     ToolCallPart,
     ToolDefinition,
@@ -45,14 +44,13 @@ class Turn:
 
     @property
     def prompt(self) -> Any:
-        """The latest prompt, which in a review round holds the feedback."""
+        """The latest prompt. A reviewer's feedback, or a correction of the output, is one too."""
         return [part.content for m in self.messages for part in m.parts if isinstance(part, UserPromptPart)][-1]
 
     @property
     def results(self) -> list[Any]:
         """Every tool result and correction so far, oldest first."""
-        answers = (ToolReturnPart, RetryPromptPart)
-        return [part.content for message in self.messages for part in message.parts if isinstance(part, answers)]
+        return [part.content for m in self.messages for part in m.parts if isinstance(part, ToolReturnPart)]
 
 
 class ScriptedModel(FunctionModel):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from airflow.sdk import serde
 from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
 
+from airflow_provider_agents.compat.running import as_task_runner
 from airflow_provider_agents.human.questions import APPROVE, CHANGES, REJECT, Question, Reply
 from airflow_provider_agents.journal.entries import Entry, unseal
 from airflow_provider_agents.journal.store import PREFIX
@@ -161,10 +162,11 @@ class Instance:
         context: Any = {"task": task, "params": dict(task.params), **self.context}
         context |= {"ti": self, "task_instance": self, "task_state_store": self.store, CARD_KEY: self}
         task.render_template_fields(context)
-        with self.model.serve(task.llm_conn_id) if self.model else nullcontext():
+        with as_task_runner(task), self.model.serve(task.llm_conn_id) if self.model else nullcontext():
             output = task.execute_complete(context, self.event or {}) if resumed else task.execute(context)
         self.store.check()
         self.xcom_push("return_value", output)
         self.run.output = self.run.xcom["return_value"]
-        task.on_success_callback[0](context)
+        with suppress(ConnectionError):  # Airflow runs this once the task has succeeded, and ignores its errors.
+            task.on_success_callback[0](context)
         return self.run

@@ -76,7 +76,8 @@ def _refuse_duplicates(lists: Mapping[str, Any]) -> None:
     for argument, items in lists.items():
         for index, item in enumerate(items or ()):
             place = f"{argument}[{index}]"
-            for name in _names(item, budget):
+            is_function = argument == "agent_params['tools']" and inspect.isroutine(item)
+            for name in [item.__name__] if is_function else _names(item, budget):
                 if name in places:
                     raise AgentConfigError(
                         f"two tools are named {name!r}, in {places[name]} and {place}. "

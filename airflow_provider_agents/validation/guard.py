@@ -44,9 +44,8 @@ class Guard(AbstractCapability[Any]):
             self.journal.fail(resumers[0].refusal(self.fleeting[0]))
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        workspace = ctx.workspace
-        if workspace.attached and getattr(workspace.backend.ref, "provider", None) not in rules.LASTING_WORKSPACES:
-            self._found(f"the sandbox ({type(workspace.backend).__name__}) of a workspace capability")
+        if ctx.workspace.attached and getattr(ctx.workspace.ref, "provider", None) not in rules.LASTING_WORKSPACES:
+            self._found("the sandbox of a workspace capability")
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return _Watched(toolset, self)

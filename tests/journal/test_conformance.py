@@ -52,3 +52,7 @@ class TestJournal(conformance.DurableEngineSuite):
     @pytest.fixture
     def engine(self):
         return Engine()
+
+    @pytest.fixture
+    def can_fork_mid_run(self):
+        return True

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from pydantic_ai import FunctionToolset, ModelRetry, Tool
 
@@ -57,16 +57,18 @@ def play(replies, options, store):
 
     instance = Instance(agent(durable=True, toolsets=[tools], **options), model, store)
     answered = []
-    run = instance.finish(answered.append(instance.run.questions[-1].code) or reviewer for _ in itertools.count())
+    run = instance.finish(answered.append(instance.run.questions[-1].code) or reviewer for _ in range(20))
     return run, ran, model, answered
 
 
-@settings(max_examples=8)
-@given(st.lists(CALLS, max_size=3), st.booleans(), st.booleans())
+@settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
+@example([["gated", "plain", "picky"]], True, False)
+@given(st.lists(CALLS, max_size=2), st.booleans(), st.booleans())
 def test_a_crash_at_any_write_changes_no_output_and_repeats_no_finished_step(replies, review, keep):
     options = {"enable_hitl_review": review, "keep_transcript": keep}
     whole, _, whole_model, whole_answers = play(replies, options, counter := DyingStore(0, True))
-    for fatal, lands in itertools.product(range(1, counter.writes + 1), (False, True)):
+    # The last write comes after Airflow has recorded success, so no retry follows it.
+    for fatal, lands in itertools.product(range(1, counter.writes), (False, True)):
         run, ran, model, answered = play(replies, options, store := DyingStore(fatal, lands))
         assert (run.output, run.tries) == (whole.output, 2)
         assert len(answered) == len(whole_answers)

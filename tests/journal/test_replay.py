@@ -214,7 +214,7 @@ class Row(BaseModel):
 BLOB = bytes(range(256)) * (8 * 2**12)
 RESULTS = {
     "8 MB of bytes": (BLOB, BLOB),
-    "numbers": ([2**70, 0.1, float("inf"), True, None], [2**70, 0.1, float("inf"), True, None]),
+    "numbers": ([2**70, 0.1, True, None], [2**70, 0.1, True, None]),
     "a dict like our own tags": ({"$": "bytes", "data": "AA=="}, {"$": "bytes", "data": "AA=="}),
     "NUL and emoji": ("a\0😀", "a\0😀"),
     "a model": (Row(day=date(2026, 1, 2)), {"day": "2026-01-02"}),

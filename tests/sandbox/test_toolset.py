@@ -14,6 +14,8 @@ from airflow.providers.agents import (
     SandboxToolset,
 )
 from airflow.sdk import ObjectStoragePath
+from airflow.sdk.io import attach
+from fsspec.implementations.memory import MemoryFileSystem
 from pydantic_ai import Agent, UnexpectedModelBehavior
 
 from airflow_provider_agents.testing import ScriptedModel, call, run_task
@@ -138,6 +140,7 @@ def test_file_names_are_never_shell_syntax():
 
 
 def test_files_and_folders_go_in_and_out_of_object_storage_by_templated_paths():
+    attach("memory", fs=MemoryFileSystem())
     root = ObjectStoragePath("memory://bucket/2026-01-31")
     (root / "in/deep/a.txt").write_text("a")
     (root / "b.txt").write_text("b")
@@ -161,8 +164,9 @@ def test_a_missing_input_is_terminal_and_named(tmp_path):
 
 
 def test_the_model_is_told_of_a_missing_export_and_can_mend_it(tmp_path):
-    seen = results(sandbox(exports={"report.md": tmp_path / "r.md"}), "done", sh("echo hi >report.md"))
-    assert "report.md does not exist" in seen[0]
+    model = ScriptedModel("done", sh("echo hi >report.md"), "done")
+    run_task(agent(toolsets=[sandbox(exports={"report.md": tmp_path / "r.md"})]), model)
+    assert "report.md does not exist" in model.requests[1].prompt
     assert (tmp_path / "r.md").read_text() == "hi\n"
 
 

@@ -202,7 +202,6 @@ UNSEEN = {
     "factory": lambda: {"toolsets": [lambda ctx: sandbox()]},
     "late factory": lambda: {"toolsets": [Bank().tools(), lambda ctx: sandbox() if ctx.run_step > 1 else None]},
     "capability factory": lambda: {"capabilities": [lambda ctx: Toolset(sandbox())]},
-    "workspace factory": lambda: {"capabilities": [lambda ctx: CloudWorkspace()]},
     "composite": lambda: {"toolsets": [Hidden(sandbox())]},
     "agent in a tool": inner_agent,
     "agent in a tool's thread": lambda: inner_agent(thread=True),
@@ -219,6 +218,12 @@ def test_what_parsing_cannot_see_fails_the_task_before_a_sandbox_is_made(route, 
         run_task(agent(**UNSEEN[route](), **{flag: True}, retries=2), model)
     assert not root.exists()
     assert run_task(agent(**UNSEEN[route]()), model).output == "done"
+
+
+def test_a_workspace_from_a_factory_fails_the_task_before_any_request():
+    with pytest.raises(AirflowFailException, match="Attach the workspace capability at agent construction"):
+        run_task(agent(capabilities=[lambda ctx: CloudWorkspace()], durable=True), model := ScriptedModel("done"))
+    assert model.requests == []
 
 
 GATES = {
@@ -254,7 +259,8 @@ def test_a_folder_that_outlives_the_run_is_allowed_and_its_writes_are_not_repeat
 
 
 def cycle():
-    (outer := WrapperToolset(FunctionToolset())).wrapped = CombinedToolset([outer])
+    outer = WrapperToolset(FunctionToolset())
+    outer.wrapped = CombinedToolset([outer])
     return outer
 
 

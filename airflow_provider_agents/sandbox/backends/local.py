@@ -15,7 +15,7 @@ from pydantic_ai.workspaces import WorkspaceRef, WorkspaceUnavailableError
 
 from airflow_provider_agents.errors import AgentConfigError, SandboxTerminalError
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
-from airflow_provider_agents.sandbox.process import stream_process
+from airflow_provider_agents.sandbox.process import stream_process, watched
 from airflow_provider_agents.sandbox.streams import Sink, Source, StreamingWorkspace, Tail, sh
 
 _WORKSPACE = "/workspace"
@@ -139,13 +139,17 @@ class BubblewrapWorkspace(StreamingWorkspace):
             fds = options.fileno(), status.fileno()
             command = [*self.command, "--args", str(fds[0]), "--json-status-fd", str(fds[1]), "--", *argv]
             # Whatever bwrap itself starts with stays readable in /proc/1/environ, so it starts with nothing.
-            code = await stream_process(command, stdout, stderr, env={}, stdin=stdin, timeout=timeout, pass_fds=fds)
+            process = stream_process(command, stdout, stderr, env={}, stdin=stdin, timeout=timeout, pass_fds=fds)
+            code = await watched(process, self._check)
             ran = b'"exit-code"' in os.pread(fds[1], 4096, 0)
-        if not await asyncio.to_thread(self.folder.exists):
-            raise WorkspaceUnavailableError(f"its folder {self.folder} was removed")
+        self._check()
         if not ran:
             raise WorkspaceUnavailableError(str(stderr).strip() or f"bubblewrap ended with status {code}")
         return code
+
+    def _check(self) -> None:
+        if not self.folder.exists():
+            raise WorkspaceUnavailableError(f"its folder {self.folder} was removed")
 
 
 def _program(name: str) -> str:

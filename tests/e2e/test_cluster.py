@@ -1,0 +1,107 @@
+"""A real scheduler, Dag processor and API server."""
+
+import time
+
+import pytest
+
+from airflow_provider_agents.compat.running import CARDS_ARE_REPLACED
+from tests.support.airflow import until
+from tests.support.typed import TYPED
+
+pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module")
+def airflow(new_airflow):
+    with new_airflow("cluster.py", "typed.py").serving() as airflow:
+        yield airflow
+
+
+@pytest.fixture(scope="module")
+def killed(airflow):
+    return airflow.trigger("killed")
+
+
+def sandboxes(airflow, task_id):
+    return list((airflow.home / "tmp" / task_id).glob("*"))
+
+
+def test_sigkill_repeats_no_step_and_clearing_after_success_runs_afresh(airflow, killed):
+    assert killed.reaches("durable", "success")["try_number"] == 2
+    assert len(airflow.facts("stamp")) == 1
+    until(lambda: "Post Execute" in killed.log("durable") and time.sleep(3) is None, "the task's callbacks")
+    killed.clear("durable")
+    assert killed.reaches("durable", "success")["try_number"] == 3
+    assert len(airflow.facts("stamp")) == 2
+
+
+def test_the_next_try_destroys_the_sandbox_of_a_killed_one(airflow, killed):
+    killed.reaches("retried", "success")
+    assert "which an earlier try left behind" in killed.log("retried")
+    assert sandboxes(airflow, "retried") == []
+
+
+def test_sigterm_stops_the_run_and_destroys_its_sandbox(airflow, killed):
+    killed.reaches("terminated", "failed")
+    assert "the agent's run was cancelled" in killed.log("terminated")
+    assert sandboxes(airflow, "terminated") == []
+
+
+def test_clean_removes_what_a_killed_last_try_left_and_spares_a_live_task(airflow, killed):
+    killed.reaches("last_try", "failed")
+    live = airflow.trigger("live")
+    (used,) = until(lambda: sandboxes(airflow, "live"), "the live task's sandbox")
+    (orphan,) = sandboxes(airflow, "last_try")
+    assert f"Would remove sandbox {orphan.name}" in airflow.run("agents", "clean", "--dry-run").stdout
+    assert orphan.exists()
+    airflow.run("agents", "clean")
+    assert (orphan.exists(), used.exists()) == (False, True)
+    (used / "workspace/go").touch()
+    live.reaches("live", "success")
+
+
+def test_typed_output_arrives_typed(airflow):
+    airflow.trigger("typed").reaches("collect", "success")
+    assert airflow.facts("typed") == [TYPED]
+
+
+def test_two_approvals_and_two_review_rounds_hold_no_slot(airflow):
+    airflow.api("POST", "/pools", name="single", slots=1)
+    run = airflow.trigger("people")
+
+    def question(number):
+        code = until(lambda: airflow.facts("notified")[number - 1 :], f"question {number}")[0]
+        run.reaches("settle", "awaiting_input")
+        time.sleep(3)  # Airflow can fail a try that is answered the moment it parks.
+        return code
+
+    def answer(choice, **form):
+        run.api("PATCH", "settle", "/-1/hitlDetails", chosen_options=[choice], params_input=form)
+
+    first = question(1)
+    airflow.trigger("bystander").reaches("bystander", "success")
+    assert "alice" in run.api("GET", "settle", "/-1/hitlDetails")["body"]
+    answer("Approve")
+    second = question(2)
+    card = run.api("GET", "settle", "/-1/hitlDetails")
+    assert card["params"]["code"]["value"] == (second if CARDS_ARE_REPLACED else first)
+    answer("Reject", code=second, comment="Not bob.")
+    round_1 = question(3)
+    answer("Request changes", code=round_1, comment="Sign it.")
+    round_2 = question(4)
+    answer("Approve", code=round_1)
+    until(lambda: f"it came with the code {round_1}" in run.log("settle"), "the stale answer to be refused")
+    assert (question(4), airflow.facts("announced")) == (round_2, [])
+    answer("Approve", code=round_2)
+
+    run.reaches("announce", "success")
+    denial = "A person rejected this call, so it did not run. The reason: Not bob."
+    assert airflow.facts("announced") == [["paid alice", denial, "Sign it."]]
+    assert (airflow.facts("paid"), len(airflow.facts("notified"))) == (["alice"], 4)
+    assert run.api("GET", "settle")["try_number"] == 1
+
+
+def test_a_timeout_fails_the_task_without_retries(airflow):
+    run = airflow.trigger("unanswered")
+    assert run.reaches("unanswered", "failed")["try_number"] == 1
+    assert "within hitl_timeout" in run.log("unanswered")

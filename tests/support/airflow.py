@@ -1,0 +1,140 @@
+"""A real Airflow in a folder of its own, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def until(probe, what, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not (found := probe()):
+        assert time.monotonic() < deadline, f"Gave up waiting for {what}."
+        time.sleep(0.5)
+    return found
+
+
+def stop(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+class Airflow:
+    def __init__(self, home, dags):
+        self.home = Path(home)
+        (self.home / "tmp").mkdir(parents=True, exist_ok=True)
+        self.url = f"http://127.0.0.1:{free_port()}"
+        settings = {
+            "CORE__DAGS_FOLDER": dags,
+            "CORE__LOAD_EXAMPLES": False,
+            "CORE__DAGS_ARE_PAUSED_AT_CREATION": False,
+            "CORE__PARALLELISM": 3,
+            "CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": True,
+            "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
+            "API__BASE_URL": self.url,
+            "API_AUTH__JWT_SECRET": "x" * 64,
+            "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": 3600,
+            "DAG_PROCESSOR__PARSING_PROCESSES": 1,
+        }
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
+        self.env |= {f"AIRFLOW__{name}": str(value) for name, value in settings.items()}
+        self.env |= {"AIRFLOW_HOME": str(home), "TMPDIR": f"{home}/tmp", "PYTHONPATH": str(ROOT)}
+        self.env["PATH"] = f"{BIN}:{self.env['PATH']}"
+
+    def run(self, *args, check=True, **env):
+        done = subprocess.run([BIN / "airflow", *args], env=self.env | env, capture_output=True, text=True, timeout=280)
+        assert not (check and done.returncode), (done.stdout + done.stderr)[-8000:]
+        return done
+
+    @contextmanager
+    def started(self, *args):
+        log = self.home / f"{args[0]}.log"
+        with log.open("w") as file:
+            output = {"stdout": file, "stderr": file}
+            process = subprocess.Popen([BIN / "airflow", *args], env=self.env, start_new_session=True, **output)
+        process.log = log
+        try:
+            yield process
+        finally:
+            stop(process)
+
+    @contextmanager
+    def serving(self):
+        """Run an API server, a Dag processor and a scheduler."""
+        port = self.url.rpartition(":")[2]
+        with (
+            self.started("api-server", "--host", "127.0.0.1", "--port", port, "--workers", "1"),
+            self.started("dag-processor"),
+            self.started("scheduler", "--skip-serve-logs"),
+            httpx.Client(base_url=self.url, timeout=60, trust_env=False) as client,
+        ):
+
+            def token():
+                with suppress(httpx.TransportError):
+                    return client.get("/auth/token").json()["access_token"]
+
+            client.headers["Authorization"] = f"Bearer {until(token, 'the API server')}"
+            self.client = client
+            yield self
+
+    def api(self, method, path, **body):
+        response = self.client.request(method, f"/api/v2{path}", json=body or None)
+        assert response.is_success, response.text
+        return response.json()
+
+    def trigger(self, dag_id):
+        until(lambda: self.client.get(f"/api/v2/dags/{dag_id}").is_success, f"the Dag {dag_id}")
+        self.api("POST", f"/dags/{dag_id}/dagRuns", dag_run_id="run", logical_date=None)
+        return DagRun(self, dag_id)
+
+    def facts(self, name):
+        """What tests.support.facts.note wrote in this Airflow's tasks."""
+        path = self.home / "facts" / name
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    def sandboxes(self):
+        return sorted(path.name for path in (self.home / "tmp").glob("airflow-agent-*"))
+
+
+class DagRun:
+    def __init__(self, airflow, dag_id):
+        self.airflow, self.dag_id = airflow, dag_id
+
+    def api(self, method, task_id, path="", **body):
+        return self.airflow.api(method, f"/dags/{self.dag_id}/dagRuns/run/taskInstances/{task_id}{path}", **body)
+
+    def reaches(self, task_id, state):
+        def settled():
+            ti = self.api("GET", task_id)
+            return ti["state"] in (state, "success", "failed", "upstream_failed") and ti
+
+        ti = until(settled, f"{task_id} to be {state}")
+        assert ti["state"] == state, self.log(task_id)[-8000:]
+        return ti
+
+    def log(self, task_id):
+        folder = self.airflow.home / f"logs/dag_id={self.dag_id}/run_id=run/task_id={task_id}"
+        return "".join(path.read_text() for path in sorted(folder.rglob("*.log")))
+
+    def clear(self, task_id):
+        path = f"/dags/{self.dag_id}/clearTaskInstances"
+        self.airflow.api("POST", path, dag_run_id="run", task_ids=[task_id], only_failed=False, dry_run=False)
