@@ -14,10 +14,10 @@ from pydantic_ai.durable_exec import replay_scope
 from pydantic_ai.models import Model
 from pydantic_core import to_jsonable_python
 
+from airflow_provider_agents.engine import Engine
 from airflow_provider_agents.errors import UnrecordableStep
 from airflow_provider_agents.human.desk import Desk
 from airflow_provider_agents.human.questions import Reply
-from airflow_provider_agents.journal.capability import JournalCapability
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.report import Report
 from airflow_provider_agents.journal.scope import AlreadyFinished, OnDivergence, Scope
@@ -76,7 +76,7 @@ async def run(job: Job, journal: Journal, report: Report) -> Done:
     await _drop_unfit_result(job, scope)
 
     async with Pool(journal.head.id, ledger, guard.admit) as pool:
-        agent = _agent(job, [pool, guard, desk, JournalCapability(scope)])
+        agent = _agent(job, [Engine(scope, pool, guard, desk)])
         agent.output_validator(pool.require_exports)
         try:
             with replay_scope():

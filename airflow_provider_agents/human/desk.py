@@ -9,7 +9,6 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, ToolDenied
-from pydantic_ai.capabilities import AbstractCapability
 
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.human.questions import APPROVE, CHANGES, KEY, REJECT, Answer, Question, Reply
@@ -29,16 +28,14 @@ class Waiting(Exception):
 
 
 @dataclass(eq=False)
-class Desk(AbstractCapability[Any]):
+class Desk:
     scope: Scope
     reply: Callable[[], Reply | None]
     """Returns what was sent since the open question was put."""
     timeout: timedelta | None
     before_approval: Callable[[], None]
 
-    async def handle_deferred_tool_calls(
-        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
-    ) -> DeferredToolResults:
+    async def approve(self, ctx: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
         """Runs once the reply's other calls have finished, so a pause cancels none of them."""
         if requests.calls:
             raise AgentConfigError(

@@ -120,8 +120,8 @@ class _Backend(JournalCallableOperationBackend[None]):
             reply = entry.data.get("response", entry.data)
             _tidy(reply["parts"], mask)
             entry.usage = _priced(reply)
-            said = [part.get("tool_name") or part.get("content") for part in reply["parts"]]
-            return {"tokens": f"{entry.usage.input_tokens} in, {entry.usage.output_tokens} out", "reply": said}
+            said = [part["content"] for part in reply["parts"] if part["part_kind"] == "text"]
+            return {"text": "\n".join(said)} if said else {}
 
         async def operate(entry: Entry) -> dict[str, Any]:
             entry.data = masked(await body(), mask)

@@ -28,7 +28,16 @@ class Report:
     def finished(self, entry: Entry, details: dict[str, Any]) -> None:
         self.live += 1
         status = "" if entry.ok else ", not successful"
-        self.log.info("::group::%s (%.2f s%s)", _one_line(entry.label), entry.seconds, status)
+        tokens = (
+            f", {entry.usage.input_tokens} tokens in, {entry.usage.output_tokens} out"
+            if entry.kind == "model" and entry.usage
+            else ""
+        )
+        title = f"{_one_line(entry.label)} ({entry.seconds:.2f} s{tokens}{status})"
+        if not details:
+            self.log.info("Got %s", title)
+            return
+        self.log.info("::group::%s", title)
         self.log.info("%s", "\n".join(f"{name}: {_clip(value, _BODY_CHARS)}" for name, value in details.items()))
         self.log.info("::endgroup::")
 

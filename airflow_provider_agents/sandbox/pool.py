@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from pydantic_ai import ModelRetry, RunContext, ToolDefinition
-from pydantic_ai.capabilities import AbstractCapability
 
 from airflow_provider_agents.sandbox.ledger import Ledger
 from airflow_provider_agents.sandbox.sandbox import Recipe, Sandbox, export
@@ -17,7 +16,7 @@ TAG = "airflow_agents_sandbox"
 
 
 @dataclass(eq=False)
-class Pool(AbstractCapability[Any]):
+class Pool:
     """Owns the sandboxes, so that they last for the run and end with it however their toolsets were attached."""
 
     active: ClassVar[Pool | None] = None
@@ -52,7 +51,7 @@ class Pool(AbstractCapability[Any]):
             self._by_token[token] = Sandbox(recipe, self.ledger)
         return self._by_token[token]
 
-    async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
+    def keep_in_place(self, tool_defs: list[ToolDefinition]) -> None:
         """Keep a tool on its sandbox when a factory makes its toolset anew at every step."""
         for tool in tool_defs:
             token = (tool.metadata or {}).get(TAG, "")
@@ -60,7 +59,6 @@ class Pool(AbstractCapability[Any]):
                 earlier = self._by_tool.get(tool.name, offered)
                 same = earlier is offered or _alike(earlier.recipe, offered.recipe)
                 self._by_token[token] = self._by_tool[tool.name] = earlier if same else offered
-        return tool_defs
 
     async def require_exports(self, output: Any) -> Any:
         if problems := "\n".join(filter(None, [await sandbox.export_problems() for sandbox in self.sandboxes])):

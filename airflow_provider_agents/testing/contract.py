@@ -114,7 +114,9 @@ class SandboxBackendSuite(WorkspaceBackendSuite):
         await sandbox_backend.destroy(name[:-1])
         assert (await Workspace(backend).run(["true"])).exit_code == 0
 
-    def test_fields_that_it_cannot_enforce_are_refused(self, sandbox_backend: SandboxBackend, spec: SandboxSpec) -> None:
+    def test_fields_that_it_cannot_enforce_are_refused(
+        self, sandbox_backend: SandboxBackend, spec: SandboxSpec
+    ) -> None:
         refused = set()
         for field, value in _SAMPLES.items():
             try:

@@ -21,6 +21,7 @@ from pydantic_core import to_json, to_jsonable_python
 
 from airflow_provider_agents.errors import RunStopped
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
+from airflow_provider_agents.sandbox.pool import Pool
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,9 @@ class ScriptedModel(FunctionModel):
 
     async def _reply(self, messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
         self.requests.append(turn := Turn(list(messages), info.function_tools, info.instructions))
-        # The runs of one task's review rounds differ only in a suffix. Other runs are history that was passed in.
-        task = (messages[-1].run_id or "").rpartition("-")[0]
-        position = sum(isinstance(m, ModelResponse) and (m.run_id or "").rpartition("-")[0] == task for m in messages)
+        # The ids of a task's runs, one for each review round, begin alike. Other runs are history that was passed in.
+        own = tuple(filter(None, [messages[-1].run_id, Pool.active and Pool.active.run_id]))
+        position = sum(isinstance(m, ModelResponse) and (m.run_id or "").startswith(own) for m in messages)
         if position >= len(self._replies):
             last = f" The last result was: {turn.results[-1]!r}" if turn.results else ""
             raise RunStopped(f"the script has {len(self._replies)} replies, and the agent asked for another.{last}")

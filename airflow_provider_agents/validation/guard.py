@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from airflow_provider_agents.errors import AgentConfigError
@@ -20,7 +19,7 @@ from airflow_provider_agents.validation.walk import walk
 
 
 @dataclass(eq=False)
-class Guard(AbstractCapability[Any]):
+class Guard:
     journal: Journal
     flags: Sequence[rules.Resumer]
     fleeting: list[str] = field(default_factory=list)
@@ -43,11 +42,11 @@ class Guard(AbstractCapability[Any]):
         if resumers and self.fleeting:
             self.journal.fail(resumers[0].refusal(self.fleeting[0]))
 
-    async def before_run(self, ctx: RunContext[Any]) -> None:
+    def check_workspace(self, ctx: RunContext[Any]) -> None:
         if ctx.workspace.attached and getattr(ctx.workspace.ref, "provider", None) not in rules.LASTING_WORKSPACES:
             self._found("the sandbox of a workspace capability")
 
-    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+    def watch(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return _Watched(toolset, self)
 
     def _found(self, what: str, *, lasts_the_run: bool = True) -> None:

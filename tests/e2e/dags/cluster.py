@@ -51,7 +51,12 @@ with DAG("killed", default_args={"retry_delay": timedelta()}):
 
 with DAG("live"):
     toolset = SandboxToolset(LocalSandboxBackend(root=f"{os.environ['TMPDIR']}/live"))
-    agent("live", call("run_command", command="until [ -e go ]; do sleep 0.2; done", timeout_seconds=280), "done", toolsets=[toolset])
+    agent(
+        "live",
+        call("run_command", command="until [ -e go ]; do sleep 0.2; done", timeout_seconds=280),
+        "done",
+        toolsets=[toolset],
+    )
 
 with DAG("people", default_args={"pool": "single"}):
     settle = agent(

@@ -1,0 +1,20 @@
+"""Prints one table of measurements. `python -m tests.benchmarks journal` runs one part."""
+
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+PARTS = ("parsing", "sandbox", "journal")
+
+if unknown := set(sys.argv[1:]) - set(PARTS):
+    sys.exit(f"There is no benchmark {unknown.pop()!r}. Choose from: {', '.join(PARTS)}.")
+print("| Measure | Result | Target | |", "|---|---|---|---|", sep="\n", flush=True)
+with tempfile.TemporaryDirectory() as scratch, open(os.dup(1), "w") as table, open(os.devnull, "w") as nowhere:
+    os.dup2(nowhere.fileno(), 1)  # Tasks still pay for writing their logs.
+    os.environ["AIRFLOW_HOME"] = scratch
+    for part in sys.argv[1:] or PARTS:
+        (folder := Path(scratch, part)).mkdir()
+        for row in importlib.import_module(f"tests.benchmarks.{part}").measure(folder):
+            print(row, file=table, flush=True)
