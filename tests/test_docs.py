@@ -1,0 +1,39 @@
+import re
+import sys
+import types
+
+import pytest
+
+from airflow_provider_agents.validation import rules
+from tests.support.airflow import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+def test_the_samples_run(page, monkeypatch):
+    module = types.ModuleType(f"sample_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.chdir(ROOT)
+    for sample in samples(page):
+        exec(compile(sample, page, "exec"), vars(module))
+    for name, test in vars(module).items():
+        if name.startswith("test_"):
+            test()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / (path or page.name)).read_text()
+        headings = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall("^#+ (.*)", text, re.M)]
+        assert not anchor or anchor in headings
+
+
+def test_the_manual_lists_every_refused_combination():
+    text = (ROOT / "docs/sandboxes.md").read_text().replace("`", "")
+    assert all(f"| {rule.name} | {rule.harm} |" in text for rule in (*rules.FLAGS.values(), rules.APPROVAL))
