@@ -12,13 +12,17 @@ __version__ = "0.1.0"
 _MODULES = {
     "AgentConfigError": "errors",
     "AgentOperator": "operators.agent",
+    "DockerSandboxBackend": "sandbox.backends.docker",
+    "HarnessSandboxBackend": "sandbox.backends.harness",
     "JournalError": "errors",
     "LocalSandboxBackend": "sandbox.backends.local",
+    "ModalSandboxBackend": "sandbox.backends.modal",
     "SandboxBackend": "sandbox.backend",
     "SandboxError": "errors",
     "SandboxSpec": "sandbox.backend",
     "SandboxTerminalError": "errors",
     "SandboxToolset": "sandbox.toolset",
+    "SbxSandboxBackend": "sandbox.backends.sbx",
     "agent_task": "decorators.agent",
     "idempotency_key": "journal.calls",
     "unsafe_to_repeat": "journal.calls",
@@ -35,7 +39,11 @@ if TYPE_CHECKING:
     from airflow_provider_agents.operators.agent import AgentOperator as AgentOperator
     from airflow_provider_agents.sandbox.backend import SandboxBackend as SandboxBackend
     from airflow_provider_agents.sandbox.backend import SandboxSpec as SandboxSpec
+    from airflow_provider_agents.sandbox.backends.docker import DockerSandboxBackend as DockerSandboxBackend
+    from airflow_provider_agents.sandbox.backends.harness import HarnessSandboxBackend as HarnessSandboxBackend
     from airflow_provider_agents.sandbox.backends.local import LocalSandboxBackend as LocalSandboxBackend
+    from airflow_provider_agents.sandbox.backends.modal import ModalSandboxBackend as ModalSandboxBackend
+    from airflow_provider_agents.sandbox.backends.sbx import SbxSandboxBackend as SbxSandboxBackend
     from airflow_provider_agents.sandbox.toolset import SandboxToolset as SandboxToolset
 else:
     __all__ = list(_MODULES)

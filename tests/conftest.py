@@ -10,10 +10,12 @@ atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 for name in [name for name in os.environ if name.startswith(("AIRFLOW_", "OPENAI_", "ANTHROPIC_", "MODAL_", "AWS_"))]:
     del os.environ[name]
 os.environ.update(AIRFLOW_HOME=HOME, AIRFLOW__CORE__LOAD_EXAMPLES="False", PYDANTIC_AI_NO_VERSION_CHECK="1")
+os.environ.update(MODAL_SERVER_URL="http://127.0.0.1:9", MODAL_CONFIG_PATH=f"{HOME}/modal.toml")
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+pytest_plugins = ["tests.support.backends"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

@@ -13,6 +13,7 @@ from airflow import __version__ as airflow_version
 from airflow.sdk._shared.secrets_masker import redact
 from airflow.sdk.bases.operator import ExecutorSafeguard
 from airflow.sdk.exceptions import AirflowRuntimeError
+from airflow.sdk.execution_time.context import set_current_context
 from packaging.version import Version
 
 from airflow_provider_agents.human.questions import Question, Reply
@@ -52,11 +53,12 @@ class Card:
 
 
 @contextmanager
-def as_task_runner(task: Any) -> Iterator[None]:
-    """Let a test call `execute` without Airflow's warning that only the task runner may."""
-    token = ExecutorSafeguard.tracker.set(task)
+def as_task_runner(context: Any) -> Iterator[None]:
+    """Let a test call `execute`, with `get_current_context` working and no warning that only the task runner may."""
+    token = ExecutorSafeguard.tracker.set(context["task"])
     try:
-        yield
+        with set_current_context(context):
+            yield
     finally:
         ExecutorSafeguard.tracker.reset(token)
 

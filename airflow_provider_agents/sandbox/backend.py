@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from pydantic_ai.workspaces import WorkspaceBackend
+from pydantic_ai.workspaces import WorkspaceBackend, WorkspaceRef
 
 from airflow_provider_agents.errors import AgentConfigError
 
@@ -77,6 +77,9 @@ class SandboxBackend(ABC):
     @abstractmethod
     async def destroy(self, name: str) -> None:
         """Remove the sandbox and its files. Do nothing if there is no such sandbox."""
+
+    def adopt(self, name: str, ref: WorkspaceRef) -> None:  # noqa: B027
+        """Learn what the service calls a sandbox of an earlier try. Override it if the service takes no names."""
 
     def check(self, spec: SandboxSpec) -> None:
         """Raise `AgentConfigError` for a field that this backend cannot enforce. Runs when the Dag is parsed."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel
+from pydantic_ai.workspaces import WorkspaceRef
 
 from airflow_provider_agents.journal.entries import seal, unseal
 from airflow_provider_agents.journal.report import Logger
@@ -25,6 +26,7 @@ class SandboxRecord(BaseModel, frozen=True):
     backend: str
     locator: dict[str, Any]
     host: str | None = None
+    ref: WorkspaceRef | None = None
 
     @classmethod
     def of(cls, backend: SandboxBackend, name: str) -> Self:
@@ -35,11 +37,14 @@ class SandboxRecord(BaseModel, frozen=True):
     async def destroy(self, declared: Sequence[SandboxBackend] = ()) -> None:
         if self.host not in (None, socket.gethostname()):
             raise LookupError(f"it is on {self.host}")
-        backend = next((backend for backend in declared if self.of(backend, self.name) == self), None)
+        made = self.model_copy(update={"ref": None})
+        backend = next((backend for backend in declared if self.of(backend, self.name) == made), None)
         if backend is None:
             if not issubclass(kind := pkgutil.resolve_name(self.backend), SandboxBackend):
                 raise TypeError(f"{self.backend} is not a SandboxBackend")
             backend = kind(**self.locator)
+        if self.ref:
+            backend.adopt(self.name, self.ref)
         await asyncio.wait_for(backend.destroy(self.name), _DESTROY_SECONDS)
 
 
@@ -61,7 +66,7 @@ class Ledger:
             await self.destroy(record, declared)
 
     async def add(self, record: SandboxRecord) -> None:
-        self._sandboxes.records.append(record)
+        self._sandboxes.records = [*(other for other in self._sandboxes.records if other.name != record.name), record]
         await self._store.set(KEY, seal(self._sandboxes), _NAME)
 
     async def destroy(self, record: SandboxRecord, declared: Sequence[SandboxBackend]) -> None:

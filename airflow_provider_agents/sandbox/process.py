@@ -28,7 +28,7 @@ async def stream_process(
     assert process.stderr is not None
     pumps = [_drain(process.stdout, stdout), _drain(process.stderr, stderr)]
     if stdin and process.stdin:
-        pumps.append(_feed(stdin, process.stdin))
+        pumps.append(feed(stdin, process.stdin))
     try:
         async with asyncio.timeout(timeout):
             await together(*pumps)
@@ -72,11 +72,12 @@ async def _drain(pipe: asyncio.StreamReader, sink: Sink) -> None:
         await sink(chunk)
 
 
-async def _feed(source: Source, pipe: asyncio.StreamWriter) -> None:
+async def feed(source: Source, pipe: asyncio.StreamWriter) -> None:
     async for chunk in source:
         try:
             pipe.write(chunk)
             await pipe.drain()
         except ConnectionError:
             break  # The command stopped reading; its exit code says why.
-    pipe.close()
+    with suppress(OSError):
+        pipe.write_eof()

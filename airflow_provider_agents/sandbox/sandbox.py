@@ -75,14 +75,19 @@ class Sandbox:
         elif record:
             await self.recipe.backend.destroy(record.name)
 
+    async def _note(self, record: SandboxRecord) -> None:
+        self._record = record
+        if self._ledger:
+            await self._ledger.add(record)
+
     async def _create(self) -> WorkspaceBackend:
         recipe, action = self.recipe, "create the sandbox"
         self.failure = SandboxTerminalError("Creating the sandbox was interrupted.")
         try:
-            self._record = SandboxRecord.of(recipe.backend, f"airflow-agent-{uuid.uuid4().hex[:20]}")
-            if self._ledger:
-                await self._ledger.add(self._record)
-            workspace = await recipe.backend.create(recipe.spec, name=self._record.name)
+            await self._note(record := SandboxRecord.of(recipe.backend, f"airflow-agent-{uuid.uuid4().hex[:20]}"))
+            workspace = await recipe.backend.create(recipe.spec, name=record.name)
+            if type(recipe.backend).adopt is not SandboxBackend.adopt:
+                await self._note(record.model_copy(update={"ref": workspace.ref}))
             if recipe.inputs:
                 action = "stage the sandbox's inputs"
                 await transfer.stage(streaming(workspace), transfer.resolve(recipe.inputs, recipe.storage_conn_id))

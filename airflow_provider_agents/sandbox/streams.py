@@ -98,14 +98,15 @@ def sh(script: str, *args: str) -> list[str]:
 
 
 def streaming(workspace: WorkspaceBackend) -> StreamingWorkspace:
-    return workspace if isinstance(workspace, StreamingWorkspace) else _Spooled(Workspace(workspace))
+    return workspace if isinstance(workspace, StreamingWorkspace) else Spooled(workspace, {})
 
 
-class _Spooled(StreamingWorkspace):
+class Spooled(StreamingWorkspace):
     """Streams through files in the sandbox, for a workspace that can only return a command's output whole."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, workspace: WorkspaceBackend, env: Mapping[str, str]) -> None:
+        self._workspace = Workspace(workspace)
+        self._env = env
 
     @property
     def ref(self) -> WorkspaceRef | None:
@@ -130,6 +131,7 @@ class _Spooled(StreamingWorkspace):
                     count += 1
                     await self._workspace.write_bytes(f"{spool}/in.{count:09}", chunk)
             script = 'spool=$1; shift; cat "$spool"/in.* | "$@" >"$spool/out" 2>"$spool/err"'
+            env = {**self._env, **(env or {})}
             try:
                 code = (await self._workspace.run(sh(script, spool, *argv), env=env, timeout=timeout)).exit_code
             except TimeoutError:

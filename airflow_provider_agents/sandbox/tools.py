@@ -112,7 +112,7 @@ class SandboxTools:
     def briefing(self, recipe: Recipe) -> str:
         """Describe `run_command`: what is staged, what is expected, and what the sandbox can reach."""
         spec = recipe.spec
-        network = "The network is open."
+        network = "The network may be reachable."
         if spec.block_network:
             hosts = ", ".join([*spec.allow_egress_to, *spec.allow_egress_to_cidrs])
             network = f"The network reaches only {hosts}." if hosts else "There is no network, so install nothing."

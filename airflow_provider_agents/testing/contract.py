@@ -104,7 +104,10 @@ class SandboxBackendSuite(WorkspaceBackendSuite):
     async def test_a_backend_rebuilt_from_its_locator_destroys_the_sandbox(
         self, sandbox_backend: SandboxBackend, backend: WorkspaceBackend, name: str
     ) -> None:
-        await type(sandbox_backend)(**sandbox_backend.locator()).destroy(name)
+        rebuilt = type(sandbox_backend)(**sandbox_backend.locator())
+        if backend.ref:
+            rebuilt.adopt(name, backend.ref)
+        await rebuilt.destroy(name)
         with pytest.raises(WorkspaceUnavailableError):
             await Workspace(backend).run(["true"])
 

@@ -112,6 +112,11 @@ class Instance:
     run: TaskRun = field(default_factory=TaskRun)
     max_tries: int = 0
     event: dict[str, Any] | None = None
+    run_id: str = "test"
+    map_index: int = -1
+
+    def __post_init__(self) -> None:
+        self.dag_id, self.task_id = self.task.dag_id, self.task.task_id
 
     @property
     def try_number(self) -> int:
@@ -162,7 +167,7 @@ class Instance:
         context: Any = {"task": task, "params": dict(task.params), **self.context}
         context |= {"ti": self, "task_instance": self, "task_state_store": self.store, CARD_KEY: self}
         task.render_template_fields(context)
-        with as_task_runner(task), self.model.serve(task.llm_conn_id) if self.model else nullcontext():
+        with as_task_runner(context), self.model.serve(task.llm_conn_id) if self.model else nullcontext():
             output = task.execute_complete(context, self.event or {}) if resumed else task.execute(context)
         self.store.check()
         self.xcom_push("return_value", output)

@@ -13,8 +13,8 @@ from airflow.providers.agents import (
 )
 
 from airflow_provider_agents import testing
-from airflow_provider_agents.testing import ScriptedModel, call, run_task
-from tests.support.agents import agent
+from airflow_provider_agents.testing import call
+from tests.support.backends import results, shell
 
 OWN_PROCESSES = "Each command has its own process namespace, which ends with it."
 
@@ -30,16 +30,6 @@ class TestContract(testing.SandboxBackendSuite):
 
     @pytest.mark.skip(f"The test looks for the first command's process id from a second one. {OWN_PROCESSES}")
     async def test_cancellation_stops_foreground_work(self): ...
-
-
-def results(*calls, backend=None, **options):
-    model = ScriptedModel(*calls, "done")
-    run_task(agent(toolsets=[SandboxToolset(backend or LocalSandboxBackend(), **options)]), model)
-    return model.requests[-1].results
-
-
-def shell(command, **options):
-    return results(call("run_command", command=command), **options)[0]
 
 
 @pytest.fixture

@@ -1,0 +1,57 @@
+"""Stands in for Docker's `sbx`, with the flags of its CLI reference and no others. Its state is under HOME."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import machine
+
+STATE = Path.home() / "sbx"
+
+parser = argparse.ArgumentParser(prog="sbx", allow_abbrev=False)
+parser.add_argument("--no-input", action="store_true", required=True)
+verbs = parser.add_subparsers(dest="verb", required=True)
+create, run, remove, listing, settings = (
+    verbs.add_parser(verb, allow_abbrev=False) for verb in ("create", "exec", "rm", "ls", "settings")
+)
+for flag in ("--name", "--template", "--memory", "--deny-network", "--static-mcp"):
+    create.add_argument(flag)
+create.add_argument("--cpus", type=int)
+create.add_argument("--skills", choices=["off", "readonly", "readwrite"])
+create.add_argument("agent", choices=["shell"])
+run.add_argument("-i", action="store_true")
+run.add_argument("-w", default="/")
+run.add_argument("name")
+run.add_argument("command", nargs=argparse.REMAINDER)
+remove.add_argument("--force", action="store_true", required=True)
+remove.add_argument("name")
+listing.add_argument("--json", action="store_true", required=True)
+settings.add_argument("action", choices=["get"])
+settings.add_argument("key", choices=["ssh.agentForwardingEnabled"])
+args = parser.parse_args()
+
+with (STATE / "calls").open("a") as calls:
+    print(json.dumps({**vars(args), "environment": list(os.environ)}), file=calls)
+folder = STATE / "sandboxes" / getattr(args, "name", "")
+if args.verb == "settings":
+    print("true" if (STATE / "forwards").exists() else "false")
+elif args.verb == "ls":
+    print(json.dumps([{"name": path.name, "status": "running"} for path in folder.glob("[!.]*")]))
+elif args.verb == "create" and (STATE / "fault").exists():
+    fault = (STATE / "fault").read_text()
+    time.sleep(60 if fault == "hang" else 0)
+    sys.exit(fault)
+elif args.verb == "create":
+    machine.boot(folder)
+elif not folder.exists():
+    sys.exit(f"sandbox {args.name} not found")
+elif args.verb == "rm":
+    machine.halt(folder)
+else:
+    stdin = None if args.i else subprocess.DEVNULL
+    code = subprocess.run(machine.entering(folder, args.w, args.command), stdin=stdin, env=machine.ENV).returncode
+    sys.exit(128 - code if code < 0 else code)
