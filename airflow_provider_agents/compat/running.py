@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -40,6 +41,7 @@ class Card:
 
         card = question.card(replaceable=CARDS_ARE_REPLACED)
         upsert_hitl_detail(self.ti_id, assigned_users=list(assigned_users), **card)
+        _exit_promptly()
 
     def reply(self) -> Reply | None:
         """Return an answer that woke an earlier try, which died before it could record it."""
@@ -50,6 +52,15 @@ class Card:
         except AirflowRuntimeError:
             return None
         return Reply.of(detail.model_dump()) if getattr(detail, "response_received", False) else None
+
+
+def _exit_promptly() -> None:
+    """Keep a socket to the supervisor open until this process has really ended.
+
+    A supervisor that sees the sockets close before the process ends sleeps for five seconds, and an answer that
+    wakes the task in that time fails its try.
+    """
+    os.dup(1)
 
 
 @contextmanager

@@ -51,7 +51,8 @@ class Turn:
     @property
     def results(self) -> list[Any]:
         """Every tool result and correction so far, oldest first."""
-        return [part.content for m in self.messages for part in m.parts if isinstance(part, ToolReturnPart)]
+        parts = [part for message in self.messages for part in message.parts if isinstance(part, ToolReturnPart)]
+        return [part.content for part in parts if not part.tool_name.startswith("final_result")]
 
 
 class ScriptedModel(FunctionModel):

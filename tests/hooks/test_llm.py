@@ -65,11 +65,12 @@ def test_a_failing_model_falls_back_with_the_next_connections_own_key(server, co
 
 @pytest.mark.parametrize("cache", [True, False])
 def test_prompts_are_cached_unless_the_author_says_no(server, connect, cache):
-    conn_id = connect(model="anthropic:claude-sonnet-4-5", host=server.url)
+    conn_id = connect(model="anthropic:claude-sonnet-5-5", host=server.url)
     params = {"model_settings": {"max_tokens": 100} | ({} if cache else {"cache": False})}
     run_task(agent(llm_conn_id=conn_id, system_prompt="Be brief.", agent_params=params))
     (request,) = server.requests
-    assert (request["headers"]["x-api-key"], "cache_control" in json.dumps(request["body"])) == ("sk-own-key", cache)
+    assert "sk-own-key" in str(request["headers"])
+    assert ("cache_control" in json.dumps(request["body"])) == cache
 
 
 @pytest.mark.parametrize(

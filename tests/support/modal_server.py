@@ -38,7 +38,6 @@ def _jwt():
 class Command:
     def __init__(self, process):
         self.process = process
-        self.exit = asyncio.ensure_future(process.wait())
 
     async def write(self, data, eof):
         try:
@@ -165,7 +164,8 @@ class FakeModal:
             await command.write(b"", True)
 
     async def TaskExecWait(self, request):
-        code = await asyncio.shield(self.commands[request.exec_id].exit)
+        while (code := self.commands[request.exec_id].process.returncode) is None:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)  # `wait` would also wait for the pipes.
         return {"signal": -code} if code < 0 else {"code": -1 if code == 124 else code}
 
 

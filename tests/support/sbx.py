@@ -3,8 +3,10 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -53,5 +55,17 @@ elif args.verb == "rm":
     machine.halt(folder)
 else:
     stdin = None if args.i else subprocess.DEVNULL
-    code = subprocess.run(machine.entering(folder, args.w, args.command), stdin=stdin, env=machine.ENV).returncode
-    sys.exit(128 - code if code < 0 else code)
+    # Through files, since a command in a microVM holds none of the CLI's own pipes.
+    with tempfile.TemporaryDirectory() as spool, open(f"{spool}/1", "wb") as out, open(f"{spool}/2", "wb") as err:
+        command = machine.entering(folder, args.w, args.command)
+        process = subprocess.Popen(command, stdin=stdin, stdout=out, stderr=err, env=machine.ENV)
+        with open(out.name, "rb") as stdout, open(err.name, "rb") as stderr:
+            shutil.rmtree(spool)
+            while True:
+                code = process.poll()
+                for source, target in ((stdout, sys.stdout), (stderr, sys.stderr)):
+                    shutil.copyfileobj(source, target.buffer)
+                    target.flush()
+                if code is not None:
+                    sys.exit(128 - code if code < 0 else code)
+                time.sleep(0.003)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
-from pydantic_ai.workspaces import FileEntry, Workspace, WorkspaceError, WorkspaceRef, WorkspaceUnavailableError
+from pydantic_ai.workspaces import FileEntry, Workspace, WorkspaceRef, WorkspaceUnavailableError
 
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
@@ -21,6 +21,7 @@ from airflow_provider_agents.sandbox.streams import Sink, Source
 T = TypeVar("T")
 
 _LONGEST_LIFE = 24 * 3600
+_QUIET_SECONDS = 10
 _CREDENTIALS = "Put a Modal token's id in the connection's login, and its secret in the password."
 _FIXES = {
     "ImportError": "Install airflow-provider-agents[modal].",
@@ -71,7 +72,7 @@ class ModalSandboxBackend(SandboxBackend):
         async with remote.creating("a Modal sandbox", self.create_timeout, _fix):
             import modal
 
-            client, environment = await asyncio.to_thread(self._connect)
+            client, environment = await self._connect()
             app = await modal.App.lookup.aio(
                 self.app_name, client=client, environment_name=environment, create_if_missing=True
             )
@@ -92,7 +93,7 @@ class ModalSandboxBackend(SandboxBackend):
                 cpu=(spec.cpus, spec.cpus) if spec.cpus else None,
                 memory=(int(spec.memory_mb), int(spec.memory_mb)) if spec.memory_mb else None,
                 block_network=spec.block_network and not routes,
-                outbound_policy=modal.OutboundPolicy(routes=routes) if routes else None,
+                outbound_policy=modal.OutboundPolicy(routes=[*routes, modal.OutboundRoute.any().block()]) if routes else None,
             )
             await (workspace := ModalWorkspace(sandbox, spec.env)).require("true")
         return workspace
@@ -100,7 +101,7 @@ class ModalSandboxBackend(SandboxBackend):
     async def destroy(self, name: str) -> None:
         import modal
 
-        client, environment = await asyncio.to_thread(self._connect)
+        client, environment = await self._connect()
         with suppress(modal.exception.NotFoundError):
             found = await modal.Sandbox.from_name.aio(self.app_name, name, environment_name=environment, client=client)
             await found.terminate.aio()
@@ -111,11 +112,15 @@ class ModalSandboxBackend(SandboxBackend):
     def locator(self) -> dict[str, Any]:
         return {"modal_conn_id": self.modal_conn_id, "app_name": self.app_name}
 
-    def _connect(self) -> tuple[Any, str | None]:
+    async def _connect(self) -> tuple[Any, str | None]:
+        import modal
         from airflow.providers.modal.hooks.modal import ModalHook
 
         hook = ModalHook(self.modal_conn_id)
-        return hook.get_conn(), hook.environment_name
+        # The hook's own client would block a thread for five minutes if Modal could not be reached.
+        token = await asyncio.to_thread(lambda: hook.credentials)
+        client = modal.Client.from_credentials.aio(*token) if token else modal.Client.from_env.aio()
+        return await client, hook.environment_name
 
 
 @dataclass
@@ -142,17 +147,27 @@ class ModalWorkspace(remote.RemoteWorkspace):
                 await process.stdin.drain.aio()
 
         async def drain(pipe: Any, sink: Sink) -> None:
-            async for chunk in pipe:
+            chunks = aiter(pipe)
+            while True:
+                # A background process can hold the pipe open long after the command has ended.
+                reading = asyncio.ensure_future(anext(chunks, None))
+                try:
+                    await asyncio.wait([reading, ended], return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.wait([reading], timeout=_QUIET_SECONDS)
+                    if not reading.done() or (chunk := reading.result()) is None:
+                        return
+                finally:
+                    reading.cancel()
                 await sink(chunk)
 
         with _translated():
             seconds = timeout and math.ceil(timeout)
             process = await self.sandbox.exec.aio(*argv, workdir=remote.WORKSPACE, timeout=seconds, text=False)
-            await together(feed(), drain(process.stdout, stdout), drain(process.stderr, stderr))
-            code: int = await process.wait.aio()
-        if code == -1:
+            ended: asyncio.Future[int] = asyncio.ensure_future(process.wait.aio())
+            await together(ended, feed(), drain(process.stdout, stdout), drain(process.stderr, stderr))
+        if ended.result() == -1:
             raise TimeoutError
-        return code
+        return ended.result()
 
     async def read_bytes(self, path: str) -> bytes:
         return await self._file(self.sandbox.filesystem.read_bytes.aio(path))  # type: ignore[no-any-return]
@@ -193,7 +208,7 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except exception.SandboxFilesystemError as error:
-        raise _FILE_ERRORS.get(type(error).__name__, WorkspaceError)(str(error)) from error
+        raise _FILE_ERRORS.get(type(error).__name__, OSError)(str(error)) from error
     except exception.Error as error:
         if type(error) is exception.InvalidError:  # Such as a command that is too long.
             raise ValueError(str(error)) from error
