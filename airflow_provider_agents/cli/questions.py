@@ -12,11 +12,10 @@ from airflow.cli.simple_table import AirflowConsole
 from airflow.utils.cli import action_cli, suppress_logs_and_warning
 
 from airflow_provider_agents.compat import database
+from airflow_provider_agents.compat.running import SETTLE
 from airflow_provider_agents.human.questions import APPROVE, CHANGES, KEY, REJECT, Question
 from airflow_provider_agents.journal.store import PREFIX
 
-# A task that is woken while its worker is still reporting that it parked can fail its try.
-_SETTLE_SECONDS = 3
 _PARKING_SECONDS = 10
 
 
@@ -57,7 +56,7 @@ def answer(args: Namespace) -> None:
         raise SystemExit("A tool call cannot be changed. Use --reject --reason TEXT: the agent reads the reason.")
     if choice == CHANGES and not args.changes.strip():
         raise SystemExit("Say what to change: --changes TEXT.")
-    time.sleep(max(_SETTLE_SECONDS - (datetime.now(UTC) - (ti.updated_at or datetime.now(UTC))).total_seconds(), 0))
+    time.sleep(max((ti.updated_at + SETTLE - datetime.now(UTC)).total_seconds(), 0) if ti.updated_at else 0)
     late = question.deadline is not None and datetime.now(UTC) > question.deadline
     form = {"code": question.code, "comment": args.changes or args.reason or ""}
     if not database.respond(ti, None if late else choice, form, f"cli:{getpass.getuser()}"):

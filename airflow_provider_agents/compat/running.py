@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from airflow import __version__ as airflow_version
@@ -20,6 +20,8 @@ from packaging.version import Version
 from airflow_provider_agents.human.questions import Question, Reply
 
 CARDS_ARE_REPLACED = Version(airflow_version).release >= (3, 4)
+SETTLE = timedelta(seconds=8)
+"""A supervisor can take five seconds to report that its task parked, and waking the task before then fails the try."""
 
 _in_task: ContextVar[bool] = ContextVar("in_task", default=False)
 
@@ -41,7 +43,6 @@ class Card:
 
         card = question.card(replaceable=CARDS_ARE_REPLACED)
         upsert_hitl_detail(self.ti_id, assigned_users=list(assigned_users), **card)
-        _exit_promptly()
 
     def reply(self) -> Reply | None:
         """Return an answer that woke an earlier try, which died before it could record it."""
@@ -52,15 +53,6 @@ class Card:
         except AirflowRuntimeError:
             return None
         return Reply.of(detail.model_dump()) if getattr(detail, "response_received", False) else None
-
-
-def _exit_promptly() -> None:
-    """Keep a socket to the supervisor open until this process has really ended.
-
-    A supervisor that sees the sockets close before the process ends sleeps for five seconds, and an answer that
-    wakes the task in that time fails its try.
-    """
-    os.dup(1)
 
 
 @contextmanager

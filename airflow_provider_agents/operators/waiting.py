@@ -11,14 +11,11 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_provider_agents.compat.running import Card
+from airflow_provider_agents.compat.running import SETTLE, Card
 from airflow_provider_agents.human.desk import Waiting
 from airflow_provider_agents.human.questions import KEY
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.report import Report
-
-# An answer that wakes a task sooner than this after it parks can fail the try.
-_SHORTEST_WAIT = timedelta(seconds=3)
 
 
 @dataclass
@@ -42,4 +39,4 @@ class Reviewers:
                 copy.copy(notifier)({**context, "agent_question": question})
             except Exception as error:
                 report.log.warning("A notifier failed, and the question is open all the same: %r", error)
-        return max(question.deadline - datetime.now(UTC), _SHORTEST_WAIT) if question.deadline else None
+        return max(question.deadline - datetime.now(UTC), SETTLE) if question.deadline else None

@@ -8,10 +8,12 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import TypeAlias
 
 from pydantic_ai.workspaces import (
     CommandResult,
+    FileEntry,
     Workspace,
     WorkspaceBackend,
     WorkspaceCommand,
@@ -48,6 +50,8 @@ class Tail:
 class StreamingWorkspace(ABC):
     """A pydantic-ai `WorkspaceBackend` that is built on one operation, `stream`."""
 
+    _folder = ""
+
     @property
     @abstractmethod
     def ref(self) -> WorkspaceRef | None: ...
@@ -69,7 +73,8 @@ class StreamingWorkspace(ABC):
         """
 
     async def working_dir(self) -> str:
-        return (await self.run("pwd -P", shell=True)).stdout.removesuffix("\n")
+        self._folder = self._folder or (await self.run("pwd -P", shell=True)).stdout.removesuffix("\n")
+        return self._folder
 
     async def run(
         self,
@@ -91,6 +96,42 @@ class StreamingWorkspace(ABC):
             raise WorkspaceTimeoutError(f"Killed after {timeout} s.", stdout=str(stdout), stderr=str(stderr)) from None
         return CommandResult(exit_code=code, stdout=str(stdout), stderr=str(stderr))
 
+    # pydantic-ai can do all of these with commands, though it needs over twenty for each megabyte of a file.
+    # So a regular file goes in one, and pydantic-ai takes the rest and says what was wrong.
+
+    async def read_bytes(self, path: str) -> bytes:
+        if await self.stream(sh('[ -f "$1" ] && cat <"$1"', path), data := Tail(), Tail(1)):
+            return await self._commands.read_bytes(path)
+        return bytes(data.data)
+
+    async def write_bytes(self, path: str, data: bytes) -> None:
+        async def chunks() -> AsyncIterable[bytes]:
+            for start in range(0, len(data), CHUNK_BYTES):
+                yield data[start : start + CHUNK_BYTES]
+
+        script = '{ [ -f "$1" ] || [ ! -e "$1" ]; } && mkdir -p -- "${1%/*}/" && cat >"$1"'
+        if await self.stream(sh(script, path), Tail(1), Tail(1), stdin=chunks()):
+            await self._commands.write_bytes(path, data)
+
+    async def stat(self, path: str) -> FileEntry:
+        return await self._commands.stat(path)
+
+    async def list_dir(self, path: str) -> Sequence[FileEntry]:
+        return await self._commands.list_dir(path)
+
+    async def make_dir(self, path: str) -> None:
+        await self._commands.make_dir(path)
+
+    async def remove(self, path: str) -> None:
+        await self._commands.remove(path)
+
+    async def exists(self, path: str) -> bool:
+        return await self._commands.exists(path)
+
+    @property
+    def _commands(self) -> Workspace:
+        return Workspace(SimpleNamespace(ref=self.ref, run=self.run, working_dir=self.working_dir))
+
 
 def sh(script: str, *args: str) -> list[str]:
     """Build a command whose arguments reach `script` as "$1", "$2" and so on, never as shell syntax."""
@@ -98,15 +139,14 @@ def sh(script: str, *args: str) -> list[str]:
 
 
 def streaming(workspace: WorkspaceBackend) -> StreamingWorkspace:
-    return workspace if isinstance(workspace, StreamingWorkspace) else Spooled(workspace, {})
+    return workspace if isinstance(workspace, StreamingWorkspace) else _Spooled(Workspace(workspace))
 
 
-class Spooled(StreamingWorkspace):
+class _Spooled(StreamingWorkspace):
     """Streams through files in the sandbox, for a workspace that can only return a command's output whole."""
 
-    def __init__(self, workspace: WorkspaceBackend, env: Mapping[str, str]) -> None:
-        self._workspace = Workspace(workspace)
-        self._env = env
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
 
     @property
     def ref(self) -> WorkspaceRef | None:
@@ -131,7 +171,6 @@ class Spooled(StreamingWorkspace):
                     count += 1
                     await self._workspace.write_bytes(f"{spool}/in.{count:09}", chunk)
             script = 'spool=$1; shift; cat "$spool"/in.* | "$@" >"$spool/out" 2>"$spool/err"'
-            env = {**self._env, **(env or {})}
             try:
                 code = (await self._workspace.run(sh(script, spool, *argv), env=env, timeout=timeout)).exit_code
             except TimeoutError:

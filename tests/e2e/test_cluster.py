@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from airflow_provider_agents.compat.running import CARDS_ARE_REPLACED
+from airflow_provider_agents.compat.running import CARDS_ARE_REPLACED, SETTLE
 from tests.support.airflow import until
 from tests.support.typed import TYPED
 
@@ -72,7 +72,7 @@ def test_two_approvals_and_two_review_rounds_hold_no_slot(airflow):
     def question(number):
         code = until(lambda: airflow.facts("notified")[number - 1 :], f"question {number}")[0]
         run.reaches("settle", "awaiting_input")
-        time.sleep(3)  # Airflow can fail a try that is answered the moment it parks.
+        time.sleep(SETTLE.total_seconds())
         return code
 
     def answer(choice, **form):

@@ -98,7 +98,10 @@ class FakeModal:
         return {"app_id": "ap-1"}
 
     async def EnvironmentGetOrCreate(self, request):
-        return {"environment_id": "en-1", "metadata": {"name": "main", "settings": {"image_builder_version": "2025.06"}}}
+        return {
+            "environment_id": "en-1",
+            "metadata": {"name": "main", "settings": {"image_builder_version": "2025.06"}},
+        }
 
     async def ImageGetOrCreate(self, request):
         self.image = request.image

@@ -189,7 +189,9 @@ def _fix(error: Exception) -> str:
         return "Install airflow-provider-agents[docker]."
     status, text = getattr(error, "status_code", None), str(error).lower()
     if status is None and not isinstance(error, WorkspaceUnavailableError):
-        return "Start Docker or Podman, let the worker's user open its socket, and name that in base_url or DOCKER_HOST."
+        return (
+            "Start Docker or Podman, let the worker's user open its socket, and name that in base_url or DOCKER_HOST."
+        )
     if "space" in text or "quota" in text or status == 429:
         return "Free disk space or quota for the engine, or log in to the registry to raise its limit."
     return "Check that the image exists and has sh, that the worker is logged in to its registry, and the runtime."

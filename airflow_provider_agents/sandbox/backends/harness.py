@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic_ai import RunContext, RunUsage
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models.test import TestModel
-from pydantic_ai.workspaces import WorkspaceRef
+from pydantic_ai.workspaces import (
+    CommandResult,
+    Workspace,
+    WorkspaceBackend,
+    WorkspaceCommand,
+    WorkspaceRef,
+    WrapperWorkspace,
+)
 
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
 from airflow_provider_agents.sandbox.backends import remote
-from airflow_provider_agents.sandbox.streams import Spooled
 
 
 class HarnessSandboxBackend(SandboxBackend):
@@ -31,7 +37,7 @@ class HarnessSandboxBackend(SandboxBackend):
         if not (isinstance(provider, AbstractCapability) and hasattr(provider, "destroy")):
             raise AgentConfigError("HarnessSandboxBackend takes a capability with `destroy`, such as E2BSandbox().")
         self._provider: Any = provider
-        self._workspaces: dict[str, Spooled] = {}
+        self._workspaces: dict[str, WorkspaceBackend] = {}
         self._adopted: dict[str, WorkspaceRef] = {}
         self.create_timeout = create_timeout
         remote.require_positive(self, "create_timeout")
@@ -44,7 +50,7 @@ class HarnessSandboxBackend(SandboxBackend):
                 "own arguments, and pass spec=SandboxSpec(block_network=False)."
             )
 
-    async def create(self, spec: SandboxSpec, *, name: str) -> Spooled:
+    async def create(self, spec: SandboxSpec, *, name: str) -> WorkspaceBackend:
         self.check(spec)
         kind = type(self._provider).__name__
         fix = f"Check {kind}'s extra, credentials, image and quota."
@@ -52,7 +58,7 @@ class HarnessSandboxBackend(SandboxBackend):
             ctx = RunContext(deps=None, model=TestModel(), usage=RunUsage(), run_id=name)
             if (made := self._provider.get_workspace(ctx, ref=None)) is None:
                 raise ValueError("it offers no new sandbox")
-            workspace = self._workspaces[name] = Spooled(made, spec.env)
+            workspace = self._workspaces[name] = _WithEnvironment(Workspace(made), spec.env)
             await workspace.working_dir()  # Providers make a sandbox on its first use.
         return workspace
 
@@ -67,3 +73,14 @@ class HarnessSandboxBackend(SandboxBackend):
     def locator(self) -> dict[str, Any]:
         kind = type(self._provider)
         return {"provider": f"{kind.__module__}:{kind.__qualname__}"}
+
+
+class _WithEnvironment(WrapperWorkspace):
+    def __init__(self, wrapped: Workspace, env: Mapping[str, str]) -> None:
+        super().__init__(wrapped)
+        self._variables = env
+
+    async def run(
+        self, command: WorkspaceCommand, *, env: Mapping[str, str] | None = None, **options: Any
+    ) -> CommandResult:
+        return await self.wrapped.run(command, env={**self._variables, **(env or {})}, **options)

@@ -7,10 +7,9 @@ import math
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
-from pydantic_ai.workspaces import FileEntry, Workspace, WorkspaceRef, WorkspaceUnavailableError
+from pydantic_ai.workspaces import WorkspaceRef, WorkspaceUnavailableError
 
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
@@ -93,7 +92,9 @@ class ModalSandboxBackend(SandboxBackend):
                 cpu=(spec.cpus, spec.cpus) if spec.cpus else None,
                 memory=(int(spec.memory_mb), int(spec.memory_mb)) if spec.memory_mb else None,
                 block_network=spec.block_network and not routes,
-                outbound_policy=modal.OutboundPolicy(routes=[*routes, modal.OutboundRoute.any().block()]) if routes else None,
+                outbound_policy=modal.OutboundPolicy(routes=[*routes, modal.OutboundRoute.any().block()])
+                if routes
+                else None,
             )
             await (workspace := ModalWorkspace(sandbox, spec.env)).require("true")
         return workspace
@@ -177,24 +178,6 @@ class ModalWorkspace(remote.RemoteWorkspace):
 
     async def make_dir(self, path: str) -> None:
         await self._file(self.sandbox.filesystem.make_directory.aio(path))
-
-    # The rest are commands, since the protocol says how they treat links and Modal's file API does not.
-
-    async def stat(self, path: str) -> FileEntry:
-        return await self._shell.stat(path)
-
-    async def list_dir(self, path: str) -> Sequence[FileEntry]:
-        return await self._shell.list_dir(path)
-
-    async def remove(self, path: str) -> None:
-        await self._shell.remove(path)
-
-    async def exists(self, path: str) -> bool:
-        return await self._shell.exists(path)
-
-    @property
-    def _shell(self) -> Workspace:
-        return Workspace(SimpleNamespace(ref=self.ref, run=self.run, working_dir=self.working_dir))
 
     async def _file(self, operation: Awaitable[T]) -> T:
         with _translated():

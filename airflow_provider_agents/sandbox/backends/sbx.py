@@ -69,7 +69,7 @@ class SbxSandboxBackend(SandboxBackend):
                     "`sbx daemon restart`."
                 )
             await self.call("create", *(f"{flag}={value}" for flag, value in options.items() if value), "shell")
-            folder = await SbxWorkspace(self, name, {}, "/").require('cd && mkdir -p workspace && cd workspace && pwd')
+            folder = await SbxWorkspace(self, name, {}, "/").require("cd && mkdir -p workspace && cd workspace && pwd")
         return SbxWorkspace(self, name, spec.env, folder.strip())
 
     async def destroy(self, name: str) -> None:
