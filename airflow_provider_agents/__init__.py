@@ -10,20 +10,31 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _MODULES = {
+    "A2ASubagent": "hooks.a2a",
     "AgentConfigError": "errors",
+    "AgentDefinition": "subagents.definitions",
     "AgentOperator": "operators.agent",
+    "AgentPlan": "subagents.plan",
+    "Checkpoint": "sandbox.checkpoints.options",
     "DockerSandboxBackend": "sandbox.backends.docker",
     "HarnessSandboxBackend": "sandbox.backends.harness",
+    "InternalSubagent": "subagents.definitions",
     "JournalError": "errors",
     "LocalSandboxBackend": "sandbox.backends.local",
     "ModalSandboxBackend": "sandbox.backends.modal",
+    "Resource": "subagents.setups",
+    "ResourceDescriptor": "subagents.definitions",
     "SandboxBackend": "sandbox.backend",
     "SandboxError": "errors",
     "SandboxSpec": "sandbox.backend",
     "SandboxTerminalError": "errors",
     "SandboxToolset": "sandbox.toolset",
     "SbxSandboxBackend": "sandbox.backends.sbx",
+    "SubagentRequest": "subagents.setups",
+    "SubagentResult": "subagents.setups",
+    "SubagentSetup": "subagents.setups",
     "agent_task": "decorators.agent",
+    "current_team": "subagents.team",
     "idempotency_key": "journal.calls",
     "unsafe_to_repeat": "journal.calls",
 }
@@ -34,6 +45,7 @@ if TYPE_CHECKING:
     from airflow_provider_agents.errors import JournalError as JournalError
     from airflow_provider_agents.errors import SandboxError as SandboxError
     from airflow_provider_agents.errors import SandboxTerminalError as SandboxTerminalError
+    from airflow_provider_agents.hooks.a2a import A2ASubagent as A2ASubagent
     from airflow_provider_agents.journal.calls import idempotency_key as idempotency_key
     from airflow_provider_agents.journal.calls import unsafe_to_repeat as unsafe_to_repeat
     from airflow_provider_agents.operators.agent import AgentOperator as AgentOperator
@@ -44,7 +56,17 @@ if TYPE_CHECKING:
     from airflow_provider_agents.sandbox.backends.local import LocalSandboxBackend as LocalSandboxBackend
     from airflow_provider_agents.sandbox.backends.modal import ModalSandboxBackend as ModalSandboxBackend
     from airflow_provider_agents.sandbox.backends.sbx import SbxSandboxBackend as SbxSandboxBackend
+    from airflow_provider_agents.sandbox.checkpoints.options import Checkpoint as Checkpoint
     from airflow_provider_agents.sandbox.toolset import SandboxToolset as SandboxToolset
+    from airflow_provider_agents.subagents.definitions import AgentDefinition as AgentDefinition
+    from airflow_provider_agents.subagents.definitions import InternalSubagent as InternalSubagent
+    from airflow_provider_agents.subagents.definitions import ResourceDescriptor as ResourceDescriptor
+    from airflow_provider_agents.subagents.plan import AgentPlan as AgentPlan
+    from airflow_provider_agents.subagents.setups import Resource as Resource
+    from airflow_provider_agents.subagents.setups import SubagentRequest as SubagentRequest
+    from airflow_provider_agents.subagents.setups import SubagentResult as SubagentResult
+    from airflow_provider_agents.subagents.setups import SubagentSetup as SubagentSetup
+    from airflow_provider_agents.subagents.team import current_team as current_team
 else:
     __all__ = list(_MODULES)
 

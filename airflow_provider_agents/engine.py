@@ -17,7 +17,7 @@ from airflow_provider_agents.validation.guard import Guard
 class Engine(JournalCapability):
     def __init__(self, scope: Scope, pool: Pool, guard: Guard, desk: Desk) -> None:
         super().__init__(scope)
-        self._pool, self._guard, self._desk = pool, guard, desk
+        self._scope, self._pool, self._guard, self._desk = scope, pool, guard, desk
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self._guard.check_workspace(ctx)
@@ -27,10 +27,9 @@ class Engine(JournalCapability):
         return self._guard.watch(super().get_wrapper_toolset(toolset) or toolset)
 
     async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
-        self._pool.keep_in_place(tool_defs)
-        return await super().prepare_tools(ctx, tool_defs)
+        return await super().prepare_tools(ctx, self._pool.prepare(self._scope.path, tool_defs))
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults:
-        return await self._desk.approve(ctx, requests)
+        return await self._desk.approve(self._scope, ctx, requests)

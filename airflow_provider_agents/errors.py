@@ -23,3 +23,11 @@ class RunStopped(Exception):
 
 class UnrecordableStep(JournalError, RunStopped):
     """A step finished with a result that the journal cannot hold."""
+
+
+class Rewound(JournalError):
+    """Steps that this process has replayed no longer stand, so it runs the agent from the top."""
+
+
+class Pause(Exception):
+    """Not an error: the run cannot go on yet, and the task gives up its worker."""

@@ -10,6 +10,21 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Run LLM agents as tasks, with sandboxes, durable replay and human review.",
         "task-decorators": [{"name": "agent", "class-name": "airflow_provider_agents.decorators.agent.agent_task"}],
         "cli": ["airflow_provider_agents.cli.definition.get_commands"],
+        "config": {
+            "agents": {
+                "description": "Settings of the agents provider.",
+                "options": {
+                    "checkpoint_path": {
+                        "description": "Where sandboxes' checkpoints are kept. Every worker must reach it. "
+                        "The default is agents/checkpoints under Airflow's home.",
+                        "version_added": "0.1.0",
+                        "type": "string",
+                        "example": "s3://aws_default@bucket/airflow/checkpoints",
+                        "default": "",
+                    }
+                },
+            }
+        },
         "connection-types": [
             {
                 "connection-type": "agents_llm",

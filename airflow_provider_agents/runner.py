@@ -1,89 +1,91 @@
-"""One agent run: a job and its journal go in, and `Done` comes out or `Waiting` is raised."""
+"""One run: a job and its journal go in, and `Done` comes out or a `Pause` is raised."""
 
 from __future__ import annotations
 
+import contextvars
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any
 
-from pydantic import BaseModel
-from pydantic_ai import Agent, AgentRunResult, ModelMessage, UnexpectedModelBehavior, UsageLimits
+from pydantic_ai import Agent, AgentRunResult, RunUsage, UnexpectedModelBehavior
 from pydantic_ai.durable_exec import replay_scope
-from pydantic_ai.models import Model
 from pydantic_core import to_jsonable_python
 
 from airflow_provider_agents.engine import Engine
-from airflow_provider_agents.errors import UnrecordableStep
+from airflow_provider_agents.errors import Pause, Rewound, UnrecordableStep
 from airflow_provider_agents.human.desk import Desk
-from airflow_provider_agents.human.questions import Reply
+from airflow_provider_agents.job import Done, Job
+from airflow_provider_agents.journal import chain
+from airflow_provider_agents.journal.budget import Budget
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.report import Report
-from airflow_provider_agents.journal.scope import AlreadyFinished, OnDivergence, Scope
-from airflow_provider_agents.journal.values import masked
+from airflow_provider_agents.journal.scope import AlreadyFinished, Scope
+from airflow_provider_agents.journal.values import digest, masked
+from airflow_provider_agents.sandbox.checkpoints.objects import Objects
 from airflow_provider_agents.sandbox.ledger import Ledger
 from airflow_provider_agents.sandbox.pool import Pool
-from airflow_provider_agents.sandbox.toolset import SandboxToolset, recipe_of
+from airflow_provider_agents.sandbox.toolset import SandboxToolset, declare, recipe_of
+from airflow_provider_agents.subagents.compiler import LIMITS
+from airflow_provider_agents.subagents.delegation import Delegation
+from airflow_provider_agents.subagents.member import Crew, Member, running_member
 from airflow_provider_agents.validation import rules
 from airflow_provider_agents.validation.guard import Guard
 from airflow_provider_agents.validation.walk import walk
 
 _RETRIES = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    name: str
-    model: Model
-    prompt: Any
-    system_prompt: str = ""
-    output_type: Any = str
-    toolsets: Sequence[Any] = ()
-    capabilities: Sequence[Any] = ()
-    agent_params: Mapping[str, Any] = field(default_factory=dict)
-    limits: UsageLimits | None = None
-    history: Sequence[ModelMessage] | None = None
-    on_divergence: OnDivergence = "rerun"
-    keep_transcript: bool = True
-    review_rounds: int = 0
-    answer_within: timedelta | None = None
-    reply: Callable[[], Reply | None] = lambda: None
-    encode: Callable[[Any], Any] = to_jsonable_python
-    """Turns the output into the JSON data that is kept as the result."""
-
-
-class Done(BaseModel):
-    output: Any = None
-    history: Any = None
-    exports: dict[str, str] = {}
-    answers: list[dict[str, Any]] = []
-    """Who decided what, which is kept even when the transcript is not."""
+_REWINDS = 10
 
 
 async def run(job: Job, journal: Journal, report: Report) -> Done:
-    spent = journal.unreplayable_usage()
-    # Without limits of the author's, pydantic-ai's default still stops a loop, but each try gets all of it.
-    limits = job.limits or replace(
-        default := UsageLimits(), request_limit=(default.request_limit or 0) + spent.requests
-    )
-    scope = Scope(journal, report, spent.as_run_usage(), limits, job.on_divergence)
-    guard = Guard(journal, rules.flagged({"durable": journal.attempt.durable, "enable_hitl_review": job.review_rounds}))
-    desk = Desk(scope, job.reply, job.answer_within, lambda: guard.refuse([rules.APPROVAL]))
+    nodes = walk({**job.live, "capabilities": job.capabilities, "agent_params": job.agent_params})
+    sandboxes = [(node, place) for node, place in nodes if isinstance(node, SandboxToolset)]
     ledger = Ledger(journal.store, report.log)
-    declared = walk({"toolsets": job.toolsets, "capabilities": job.capabilities, "agent_params": job.agent_params})
-    await ledger.destroy_orphans([recipe_of(node).backend for node, _ in declared if isinstance(node, SandboxToolset)])
-    await _drop_unfit_result(job, scope)
+    await ledger.destroy_orphans([recipe_of(toolset).backend for toolset, _ in sandboxes])
 
-    async with Pool(journal.head.id, ledger, guard.admit) as pool:
-        agent = _agent(job, [Engine(scope, pool, guard, desk)])
-        agent.output_validator(pool.require_exports)
+    async def once() -> Done:
+        if stranded := await chain.repair(journal):
+            labels = "; ".join(entry.label for entry in stranded)
+            report.log.warning("These steps used files that an edit has taken back, so they run again: %s.", labels)
+        with replay_scope():
+            this = _Run(job, journal, report, ledger)
+            async with this.pool:
+                for toolset, place in sandboxes:
+                    declare(toolset, place, this.pool)
+                return await this.finish()
+
+    for _ in range(_REWINDS):
+        with suppress(Rewound):
+            return await once()
+        journal.forgive()
+    return await once()
+
+
+class _Run:
+    def __init__(self, job: Job, journal: Journal, report: Report, ledger: Ledger) -> None:
+        self.job, self.journal = job, journal
+        self.scope = Scope(journal, report, Budget(journal, job.limits), job.on_divergence)
+        flags = {"durable": journal.attempt.durable, "enable_hitl_review": job.review_rounds}
+        guard = self.guard = Guard(journal, rules.flagged(flags))
+        objects = Objects(job.identity, journal.head.id, durable=journal.attempt.durable)
+        self.pool = Pool(journal, ledger, objects, guard.admit)
+        self.desk = Desk(journal, job.reply, job.answer_within, lambda: guard.refuse([rules.APPROVAL]), self.pool.files)
+        identity = digest(job.identity, journal.head.generation)
+        self.crew = Crew(job.live, identity, contextvars.copy_context(), self._child, lambda: not guard.fleeting)
+
+    async def finish(self) -> Done:
+        job, journal, scope = self.job, self.journal, self.scope
+        if (recorded := scope.find("result")) and not self._terms().items() <= recorded.fingerprint.items():
+            await journal.withdraw([recorded], "a change of the task's arguments")
         try:
-            with replay_scope():
-                result = await _converse(job, agent, scope, desk)
+            result = await self._converse()
         except AlreadyFinished as finished:
-            report.skipped(finished.result)
+            scope.report.skipped(finished.result)
             return Done.model_validate(finished.result.data)
+        except Pause as pause:
+            journal.check()
+            question = await self.desk.next_question(self.crew.gave_up)
+            self.guard.refuse([rules.APPROVAL if question else rules.LONG_JOB])
+            raise question or pause from None
         except Exception as error:
             journal.check()
             if isinstance(error, UnexpectedModelBehavior):
@@ -93,68 +95,90 @@ async def run(job: Job, journal: Journal, report: Report) -> Done:
         done = Done(
             output=masked(job.encode(result.output), journal.mask),
             history=None if job.history is None else journal.mask(result.all_messages_json().decode()),
-            exports=await pool.export(),
+            exports=await self.pool.export(),
             answers=[{**entry.data, "content": None} for entry in journal.standing() if entry.kind == "answer"],
         )
-        await _record(done, job, scope)
+        await self._record(done)
         return done
 
+    async def _converse(self) -> AgentRunResult[Any]:
+        """Run the root, and again with each request for changes, until an output stands."""
+        job, root = self.job, Member(self.crew, self.job.plan, self.scope)
+        running_member.set(root)
 
-def _agent(job: Job, own_capabilities: Sequence[Any]) -> Agent[Any, Any]:
-    params = {"name": job.name, "retries": _RETRIES, **job.agent_params}
-    params.pop("deps", None)
-    extra = params.get("instructions") or []
-    settings = params.get("model_settings") or {}
-    params.update(
-        instructions=list(filter(None, [job.system_prompt, *(extra if isinstance(extra, list | tuple) else [extra])])),
-        toolsets=[*job.toolsets, *(params.get("toolsets") or ())],
-        capabilities=[*job.capabilities, *(params.get("capabilities") or ()), *own_capabilities],
-        model_settings=settings if callable(settings) else {"cache": True, **settings},
-    )
-    return Agent(job.model, output_type=job.output_type, **params)
+        async def require_exports(output: Any) -> Any:
+            await self.pool.require_exports(self.scope)
+            return output
 
+        async with root.resources:
+            params = {**job.agent_params}
+            deps = params.pop("deps", None)
+            params["capabilities"] = [*job.capabilities, *(params.get("capabilities") or ())]
+            agent = self._agent(root, await root.toolsets(), job.system_prompt, job.output_type, params)
+            agent.output_validator(require_exports)
+            prompt, history, usage = job.prompt, job.history, RunUsage()
+            for number in itertools.count(1):
+                options: dict[str, Any] = {"usage": usage, "usage_limits": job.limits, "deps": deps}
+                result = await agent.run(
+                    prompt, message_history=history, run_id=f"{self.pool.run_id}-{number}", **options
+                )
+                if not job.review_rounds:
+                    break
+                job.encode(result.output)  # An output that cannot be returned is not worth a person's time.
+                shown = to_jsonable_python(result.output, bytes_mode="base64", inf_nan_mode="strings")
+                if (changes := await self.desk.review(self.scope, shown, number, job.review_rounds)) is None:
+                    await self.pool.require_unchanged(self.scope, f"review:{number}")
+                    break
+                prompt, history = f"A reviewer asks for changes to your answer:\n\n{changes}", result.all_messages()
+            return result
 
-async def _converse(job: Job, agent: Agent[Any, Any], scope: Scope, desk: Desk) -> AgentRunResult[Any]:
-    """Run the agent, and again with each request for changes, until an output stands."""
-    prompt, history = job.prompt, job.history
-    for number in itertools.count(1):
+    async def _child(self, child: Member, toolsets: list[Any], prompt: str, session_id: str) -> Any:
+        plan, output_type = child.plan, self.job.live[f"{child.at}output_type"]
+        agent = self._agent(child, toolsets, self.journal.mask(plan.system_prompt), output_type, {})
         result = await agent.run(
             prompt,
-            message_history=history,
-            deps=job.agent_params.get("deps"),
-            usage=scope.usage,
-            usage_limits=scope.limits,
-            run_id=f"{scope.journal.head.id}-{number}",
+            deps=self.job.agent_params.get("deps"),
+            usage_limits=None if plan.usage_limits is None else LIMITS.validate_python(plan.usage_limits),
+            run_id=f"{self.pool.run_id}-{digest(child.scope.path)}",
+            conversation_id=session_id,
         )
-        if not job.review_rounds:
-            break
-        job.encode(result.output)  # An output that cannot be returned is not worth a person's time.
-        shown = to_jsonable_python(result.output, bytes_mode="base64", inf_nan_mode="strings")
-        if (changes := await desk.review(shown, number, job.review_rounds)) is None:
-            break
-        prompt, history = f"A reviewer asks for changes to your answer:\n\n{changes}", result.all_messages()
-    return result
+        return result.output
 
+    def _agent(
+        self, member: Member, toolsets: list[Any], system_prompt: str, output_type: Any, given: dict[str, Any]
+    ) -> Agent[Any, Any]:
+        name = member.scope.agent if member.at else self.job.identity["task_id"]
+        params = {"name": name, "retries": _RETRIES, **given}
+        extra = params.get("instructions") or []
+        settings = params.get("model_settings") or {}
+        engine = Engine(member.scope, self.pool, self.guard, self.desk)
+        params.update(
+            instructions=list(filter(None, [system_prompt, *(extra if isinstance(extra, list | tuple) else [extra])])),
+            toolsets=[
+                *toolsets,
+                *(params.get("toolsets") or ()),
+                *([Delegation(member)] if member.plan.subagents else ()),
+            ],
+            capabilities=[*self.job.instrumentation, *(params.get("capabilities") or ()), engine],
+            model_settings=settings if callable(settings) else {"cache": True, **settings},
+        )
+        return Agent(self.job.models[member.plan.llm_conn_id, member.plan.model_id], output_type=output_type, **params)
 
-def _terms(job: Job) -> dict[str, str]:
-    """What a result depends on besides the model's input."""
-    return {"terms": f"reviewed={bool(job.review_rounds)} history={job.history is not None}"}
+    def _terms(self) -> dict[str, str]:
+        """What a result depends on besides the first request."""
+        job = self.job
+        team = job.plan.model_dump(include={"subagents"}, exclude_defaults=True)
+        return {"terms": digest(bool(job.review_rounds), job.history is not None, team)}
 
-
-async def _drop_unfit_result(job: Job, scope: Scope) -> None:
-    if (result := scope.find("result")) and not _terms(job).items() <= result.fingerprint.items():
-        await scope.journal.withdraw([result], "a change of the task's arguments")
-
-
-async def _record(done: Done, job: Job, scope: Scope) -> None:
-    first = scope.find("model:1")
-    fingerprint = {**(first.fingerprint if first else {}), **_terms(job)}
-    entry = scope.entry("result", "result", "the run", fingerprint=fingerprint, data=done.model_dump())
-    try:
-        await scope.journal.append(entry, verify=not job.keep_transcript)
-    except UnrecordableStep:
-        if not job.keep_transcript:
-            raise
-        return  # The steps give the same result again.
-    if not job.keep_transcript:
-        await scope.journal.erase_before(entry)
+    async def _record(self, done: Done) -> None:
+        first, keep = self.scope.find("model:1"), self.job.keep_transcript
+        fingerprint = {**(first.fingerprint if first else {}), **self._terms()}
+        entry = self.scope.entry("result", "result", "the run", fingerprint=fingerprint, data=done.model_dump())
+        try:
+            await self.journal.append(entry, verify=not keep)
+        except UnrecordableStep:
+            if not keep:
+                raise
+            return  # The steps give the same result again.
+        if not keep:
+            await self.journal.erase_before(entry)

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 from airflow.utils.cli import action_cli, suppress_logs_and_warning
 
 from airflow_provider_agents.compat import database
-from airflow_provider_agents.journal.entries import seal, unseal
+from airflow_provider_agents.errors import JournalError
+from airflow_provider_agents.journal.entries import Head, seal, unseal
+from airflow_provider_agents.journal.journal import HEAD
 from airflow_provider_agents.journal.store import PREFIX
-from airflow_provider_agents.sandbox.ledger import KEY, Sandboxes
+from airflow_provider_agents.sandbox.checkpoints import objects
+from airflow_provider_agents.sandbox.ledger import KEY, Sandboxes, SandboxRecord
+
+Leftover: TypeAlias = tuple[str, Callable[[], None]]
 
 _LIVE = ("running", "restarting")
 
@@ -19,27 +29,51 @@ _LIVE = ("running", "restarting")
 @action_cli  # type: ignore[untyped-decorator]
 def clean(args: Namespace) -> None:
     found = failed = 0
-    for ti, _ in database.tasks_with(KEY):
-        store = database.StoredState(ti)
-        # Read before the state is: a try that starts later gives its sandboxes new names.
-        stored = store.get(PREFIX + KEY)
-        if stored is None or database.state_of(ti) in _LIVE:
-            continue
-        left = Sandboxes()
-        for record in unseal(Sandboxes, stored, "the list of sandboxes").records:
+    for find in (_sandboxes, _checkpoints):
+        for what, remove in find():
             found += 1
-            what = f"sandbox {record.name} of {ti.dag_id}.{ti.task_id} in {ti.run_id}"
             try:
                 if not args.dry_run:
-                    asyncio.run(record.destroy())
+                    remove()
                 print("Would remove" if args.dry_run else "Removed", what)
             except Exception as error:
                 failed += 1
-                left.records.append(record)
                 print(f"Could not remove {what}: {error}")
-        if not args.dry_run and store.get(PREFIX + KEY) == stored:
-            store.set(PREFIX + KEY, seal(left)) if left.records else store.delete(PREFIX + KEY)
     if failed:
         raise SystemExit(f"{failed} of {found} could not be removed.")
     if not found:
         print("Nothing was left behind.")
+
+
+def _sandboxes() -> Iterator[Leftover]:
+    for ti, _ in database.tasks_with(KEY):
+        store = database.StoredState(ti)
+        # Read before the state is: a try that starts later gives its sandboxes new names.
+        stored = store.get(PREFIX + KEY)
+        if stored is not None and database.state_of(ti) not in _LIVE:
+            for record in unseal(Sandboxes, stored, "the list of sandboxes").records:
+                yield f"sandbox {record.name} {_of(ti)}", functools.partial(_destroy, record, ti)
+
+
+def _destroy(record: SandboxRecord, ti: Any) -> None:
+    asyncio.run(record.destroy())
+    store = database.StoredState(ti)
+    if database.state_of(ti) not in _LIVE and (stored := store.get(PREFIX + KEY)):
+        left = [other for other in unseal(Sandboxes, stored, "the list of sandboxes").records if other != record]
+        store.set(PREFIX + KEY, seal(Sandboxes(records=left))) if left else store.delete(PREFIX + KEY)
+
+
+def _checkpoints() -> Iterator[Leftover]:
+    """Those of a failed durable task stay, since clearing it continues from them."""
+    for folder, owner in objects.owned_folders():
+        ti = SimpleNamespace(**owner)
+        state, stored = database.state_of(ti), database.StoredState(ti).get(PREFIX + HEAD)
+        with suppress(JournalError):  # A head that this version cannot read may still need them.
+            head = unseal(Head, stored, "its head") if stored else None
+            ended = state in ("success", "failed") and not owner["durable"]
+            if state not in _LIVE and (head is None or head.id != owner["journal"] or head.succeeded or ended):
+                yield f"the checkpoints {_of(ti)}", functools.partial(objects.remove, folder)
+
+
+def _of(ti: Any) -> str:
+    return f"of {ti.dag_id}.{ti.task_id} in {ti.run_id}"

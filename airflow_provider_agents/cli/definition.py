@@ -18,7 +18,7 @@ def get_commands() -> list[Any]:
     commands = [
         ("pending", "questions", "List the questions that agent tasks are waiting on", (ARG_OUTPUT,)),
         ("answer", "questions", "Answer one question", _ANSWER),
-        ("clean", "clean", "Remove the sandboxes that killed tasks left behind", (_DRY_RUN,)),
+        ("clean", "clean", "Remove the sandboxes and checkpoints that tasks left behind", (_DRY_RUN,)),
     ]
     subcommands = [
         ActionCommand(name, text, lazy_load_command(f"{__package__}.{module}.{name}"), (*args, ARG_VERBOSE))

@@ -15,9 +15,9 @@ from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGro
 from airflow.sdk.definitions._internal.types import SET_DURING_EXECUTION as SET_DURING_EXECUTION
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
 
-from airflow_provider_agents.validation.arguments import TREES
+from airflow_provider_agents.validation.arguments import TEAM, TREES
 
-_LIVE_ARGUMENTS = (*TREES, "hitl_notifiers", "message_history", "output_type")
+_LIVE_ARGUMENTS = (*TREES, *TEAM, "hitl_notifiers", "message_history", "output_type")
 
 
 class _Steady:
@@ -54,6 +54,14 @@ def steady(name: str, value: Any) -> Any:
     return _SteadyDict(value) if isinstance(value, dict) else _SteadyObject(value)
 
 
+def with_agent_resources(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Move an agent's `resources` out of the way of BaseOperator's, which are amounts of CPU and memory."""
+    given = arguments.get("resources")
+    if given is None or (isinstance(given, Mapping) and all(isinstance(v, int | float) for v in given.values())):
+        return dict(arguments)
+    return {"agent_resources" if name == "resources" else name: value for name, value in arguments.items()}
+
+
 def plain(value: Any) -> Any:
     return value.data if isinstance(value, _Steady) else value
 
@@ -83,6 +91,7 @@ class CheckedPartial(OperatorPartial):
 
 class CheckedDecorator(_TaskDecorator[Any, Any, Any]):
     def _expand(self, expand_input: Any, *, strict: bool) -> XComArg:
+        self.kwargs = with_agent_resources(self.kwargs)
         result: Any = super()._expand(expand_input, strict=strict)
         dag = self.kwargs.get("dag") or DagContext.get_current()
         group = self.kwargs.get("task_group") or TaskGroupContext.get_current(dag)

@@ -81,7 +81,7 @@ class AgentsLLMHook(BaseHook):
             given["api_key"] = connection.password
         elif connection.login:
             given["login"] = connection.login
-        if url := _url(connection):
+        if url := url_of(connection):
             given[next((key for key in _URL_ARGUMENTS if key in accepted), "base_url")] = url
         secrets = [key for key, value in given.items() if _SECRET.search(key) and not isinstance(value, int | float)]
         for key in secrets:
@@ -112,7 +112,7 @@ def _builder(name: str) -> Callable[..., Provider[Any]]:
     return functools.partial(gateway_provider, name.removeprefix("gateway/"))
 
 
-def _url(connection: Connection) -> str | None:
+def url_of(connection: Connection) -> str | None:
     if not (url := connection.host):
         return None
     if "://" not in url:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, ToolDenied
 
-from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.errors import AgentConfigError, Pause
 from airflow_provider_agents.human.questions import APPROVE, CHANGES, KEY, REJECT, Answer, Question, Reply
 from airflow_provider_agents.journal.entries import Entry
+from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.values import digest, masked
 
 _NAME = "the open question"
 
 
-class Waiting(Exception):
+class Waiting(Pause):
     """The run cannot go on until a person answers."""
 
     def __init__(self, question: Question, *, new: bool) -> None:
@@ -29,13 +30,25 @@ class Waiting(Exception):
 
 @dataclass(eq=False)
 class Desk:
-    scope: Scope
+    journal: Journal
     reply: Callable[[], Reply | None]
     """Returns what was sent since the open question was put."""
     timeout: timedelta | None
     before_approval: Callable[[], None]
+    files: Callable[[Scope, str], Awaitable[Entry | None]]
+    _queue: list[tuple[str, Waiting]] = field(default_factory=list)
 
-    async def approve(self, ctx: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
+    async def next_question(self, gave_up: Callable[[str], bool]) -> Waiting | None:
+        """Choose among the questions that the team's agents ran into. One is open at a time, until it is answered."""
+        queue = [waiting for path, waiting in self._queue if not gave_up(path)]
+        if not queue or (still_open := next((waiting for waiting in queue if not waiting.new), None)):
+            return still_open if queue else None
+        if (asked := await self._open_question()) and self.journal.attempt.resumed:
+            notice = f"Question {asked.code} changed while the task waited, so its answer was not applied."
+            return Waiting(queue[0].question.model_copy(update={"notice": notice}), new=True)
+        return queue[0]
+
+    async def approve(self, scope: Scope, ctx: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
         """Runs once the reply's other calls have finished, so a pause cancels none of them."""
         if requests.calls:
             raise AgentConfigError(
@@ -46,23 +59,25 @@ class Desk:
         results = DeferredToolResults()
         for part in requests.approvals:
             content = {"tool": part.tool_name, "arguments": part.args_as_dict()}
-            call = self.scope.calls.name(ctx, part.tool_call_id, part.tool_name, content["arguments"])
+            call = scope.calls.name(ctx, part.tool_call_id, part.tool_name, content["arguments"])
             if details := requests.metadata.get(part.tool_call_id):
                 content["details"] = details
-            _, answer = await self._answer("tool", call.step, f"Approve a call of {part.tool_name}", content)
+            _, answer = await self._answer(
+                scope, "tool", call.step, scope.label(f"Approve a call of {part.tool_name}"), content
+            )
             reason = f" The reason: {answer.comment}" if answer.comment else ""
             denial = ToolDenied(f"A person rejected this call, so it did not run.{reason}")
             results.approvals[part.tool_call_id] = True if answer.decision == "approve" else denial
         return results
 
-    async def review(self, output: Any, number: int, limit: int) -> str | None:
+    async def review(self, scope: Scope, output: Any, number: int, limit: int) -> str | None:
         """Return the changes that the reviewer asks for, or None once they approve."""
         subject = f"Review output {number} of at most {limit}"
-        entry, answer = await self._answer("review", f"review:{number}", subject, output)
+        entry, answer = await self._answer(scope, "review", f"review:{number}", subject, output)
         if answer.decision == "reject":
-            self.scope.journal.stop_at(entry, f"Rejected by {answer.who}: {answer.comment or 'no reason given'}")
+            self.journal.stop_at(entry, f"Rejected by {answer.who}: {answer.comment or 'no reason given'}")
         if answer.decision == "changes" and number >= limit:
-            self.scope.journal.stop_at(
+            self.journal.stop_at(
                 entry,
                 f"Changes were asked for in output {number}, and max_hitl_iterations is {limit}. "
                 "Clear the task to be asked again.",
@@ -70,19 +85,21 @@ class Desk:
         return answer.comment if answer.decision == "changes" else None
 
     async def _answer(
-        self, kind: Literal["tool", "review"], step: str, subject: str, content: Any
+        self, scope: Scope, kind: Literal["tool", "review"], step: str, subject: str, content: Any
     ) -> tuple[Entry, Answer]:
-        scope, journal = self.scope, self.scope.journal
+        journal, files = self.journal, await self.files(scope, step)
         content = masked(content, journal.mask)
-        code = digest(journal.head.id, scope.path, step, content, length=10)
+        code = digest(journal.head.id, scope.path, step, content, files and files.checkpoints, length=10)
         entry = scope.find(step := f"answer:{step}")
         if entry is None or entry.data["code"] != code:
             deadline = datetime.now(UTC) + self.timeout if self.timeout else None
-            tries = journal.attempt.max_tries
-            question = Question(
-                code=code, kind=kind, subject=subject, content=content, deadline=deadline, max_tries=tries
-            )
-            answer = await self._ask(question)
+            shown = {"subject": subject, "content": content, "files": files.data if files else ""}
+            question = Question(code=code, kind=kind, deadline=deadline, max_tries=journal.attempt.max_tries, **shown)
+            try:
+                answer = await self._ask(question)
+            except Waiting as waiting:
+                self._queue.append((scope.path, waiting))
+                raise
             entry = scope.entry("answer", step, f"the answer to question {code}", data=answer.model_dump(mode="json"))
             await journal.append(entry, verify=True)
             await journal.store.delete(KEY, _NAME)
@@ -94,14 +111,13 @@ class Desk:
             journal.stop_at(entry, f"No one answered question {code} within hitl_timeout. Clear the task to ask again.")
         return entry, answer
 
+    async def _open_question(self) -> Question | None:
+        stored = await self.journal.store.get(KEY, _NAME)
+        return Question.load(stored) if stored else None
+
     async def _ask(self, question: Question) -> Answer:
-        journal = self.scope.journal
-        stored = await journal.store.get(KEY, _NAME)
-        asked = Question.load(stored) if stored else None
+        journal, asked = self.journal, await self._open_question()
         if asked is None or (asked.code, asked.max_tries) != (question.code, question.max_tries):
-            if asked and journal.attempt.resumed:
-                notice = f"Question {asked.code} changed while the task waited, so its answer was not applied."
-                question = question.model_copy(update={"notice": notice})
             raise Waiting(question, new=True)
         if (reply := await asyncio.to_thread(self.reply)) is None:
             raise Waiting(asked, new=False)
@@ -116,7 +132,7 @@ class Desk:
 
     def _objection(self, question: Question, reply: Reply) -> str:
         # Until there is a second question, an answer without a code can mean only the first.
-        if (reply.code or self.scope.journal.head.first_question) != question.code:
+        if (reply.code or self.journal.head.first_question) != question.code:
             had = "no code" if not reply.code else f"the code {reply.code[:12]}" if reply.code.isalnum() else "a typo"
             return f"it came with {had}, and the open question is {question.code}"
         if reply.choice not in (APPROVE, CHANGES, REJECT):

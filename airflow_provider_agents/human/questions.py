@@ -28,6 +28,8 @@ class Question(BaseModel, frozen=True):
     subject: str
     content: Any
     """The tool call or the output, as JSON data."""
+    files: str = ""
+    """What was added, changed and deleted in checkpointed sandboxes."""
     deadline: datetime | None = None
     notice: str = ""
     """Why the last answer was not applied."""
@@ -44,6 +46,7 @@ class Question(BaseModel, frozen=True):
     def text(self) -> str:
         """The content in full, with nothing in it that a terminal would act on or hide."""
         text = self.content if isinstance(self.content, str) else json.dumps(self.content, indent=2, ensure_ascii=False)
+        text += f"\n\n{self.files}" if self.files else ""
         hidden = {c for c in set(text) - {"\n", "\t"} if unicodedata.category(c) in ("Cc", "Cf")}
         return text.translate({ord(c): ascii(c)[1:-1] for c in hidden})
 

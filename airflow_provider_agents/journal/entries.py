@@ -69,6 +69,8 @@ class Entry(BaseModel):
     usage: Usage | None = None
     seconds: float = 0
     data: Any = None
+    checkpoints: dict[str, tuple[str | None, str]] = Field(default_factory=dict)
+    """The checkpoint before and after it, for each workspace that it used."""
 
     # Set when the entry is written.
     journal: str = ""
@@ -78,11 +80,18 @@ class Entry(BaseModel):
     try_number: int = 0
     at: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
+    @property
+    def call(self) -> str:
+        """For a tool step, what the scopes of the children that it called begin with."""
+        return self.step.removesuffix(":approved")
+
 
 class Head(BaseModel):
     """Where the entries are, and how the last try left them."""
 
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    generation: int = 0
+    """How often the task instance was started afresh."""
     erased: int = 0
     first: int = 0
     """Entries from `erased` up to `first` no longer count and are waiting to be deleted."""
@@ -93,6 +102,7 @@ class Head(BaseModel):
     try_number: int = 0
     max_tries: int = 0
     succeeded: bool = False
+    checkpointed: bool = False
     carried: dict[str, Usage] = Field(default_factory=dict)
     """What erased entries cost, by agent."""
     stopped_by: int | None = None

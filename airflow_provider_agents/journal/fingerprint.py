@@ -12,6 +12,8 @@ from pydantic_ai.models import ModelRequestParameters
 
 from airflow_provider_agents.journal.values import digest
 
+STANDS_FOR = "airflow_agents_stands_for"
+"""Tool metadata that is hashed in place of the description."""
 # These change how a reply travels, never what it says.
 _TRANSPORT_SETTINGS = frozenset({"timeout", "extra_headers", "cache"})
 
@@ -55,7 +57,8 @@ def argument_digest(value: Any) -> str:
 
 
 def _shown(tools: Sequence[ToolDefinition]) -> list[Any]:
-    return [(t.name, t.description, t.parameters_json_schema) for t in sorted(tools, key=lambda tool: tool.name)]
+    ordered = sorted(tools, key=lambda tool: tool.name)
+    return [(t.name, (t.metadata or {}).get(STANDS_FOR, t.description), t.parameters_json_schema) for t in ordered]
 
 
 def _content(messages: Sequence[ModelMessage]) -> list[Any]:

@@ -37,6 +37,7 @@ class Journal:
         self.withdrawn: list[Entry] = []
         self.inherited = 0
         """Entries with a lower index were written before this process began."""
+        self.spent = Usage()
         self._standing: dict[tuple[str, str], Entry] = {}
         self._fault: Exception | None = None
         self._opened = False
@@ -62,7 +63,7 @@ class Journal:
         if cleared and self.head.stopped_by is not None:
             self.head.waived.append(self.head.stopped_by)
             self.head.stopped_by = None
-        self.inherited = self.head.end
+        self.inherited, self.spent = self.head.end, sum(self.usage_by_agent().values(), Usage())
         self.head.closed, self.head.try_number, self.head.max_tries = False, attempt.try_number, attempt.max_tries
         await self.save_head(verify=True)
         self._opened = True
@@ -103,6 +104,8 @@ class Journal:
             await self._abandon(entry)
             self.fail(error)
         self._apply(entry)
+        if entry.usage:
+            self.spent += entry.usage
         return entry
 
     async def withdraw(self, entries: Iterable[Entry], reason: str) -> None:
@@ -127,10 +130,6 @@ class Journal:
                 totals[entry.agent] = totals.get(entry.agent, Usage()) + entry.usage
         return totals
 
-    def unreplayable_usage(self) -> Usage:
-        """What was spent on steps that replay will not pass through, and so will not count again."""
-        return sum([*self.head.carried.values(), *(entry.usage for entry in self.withdrawn if entry.usage)], Usage())
-
     def fail(self, error: Exception) -> NoReturn:
         """Raise `error`, and raise it again before the run goes on if a tool or a hook swallows it."""
         self._fault = self._fault or error
@@ -139,6 +138,9 @@ class Journal:
     def check(self) -> None:
         if self._fault:
             raise self._fault
+
+    def forgive(self) -> None:
+        self._fault = None
 
     def stop_at(self, entry: Entry, message: str) -> NoReturn:
         """Fail the task for good because of `entry`, until a person clears it."""
@@ -199,6 +201,8 @@ class Journal:
 
     def _apply(self, entry: Entry) -> None:
         self.entries.append(entry)
+        if entry.checkpoints:
+            self.head.checkpointed = True
         if entry.kind != "rewind":
             self._standing[entry.scope, entry.step] = entry
             return
@@ -207,6 +211,7 @@ class Journal:
     def _restart(self) -> None:
         old = self.head
         self.head = Head(erased=old.erased, first=old.end, end=old.end, first_question=old.first_question)
+        self.head.generation, self.head.checkpointed = old.generation + 1, old.checkpointed
         self.entries, self.withdrawn, self._standing = [], [], {}
 
     async def _sweep(self) -> None:
@@ -215,10 +220,13 @@ class Journal:
         self.head.erased = self.head.first
 
 
-def mark_succeeded(state: StateStore) -> None:
-    """Note that Airflow recorded success, which tells a later clear to start afresh."""
-    if (stored := state.get(PREFIX + HEAD)) is not None:
-        state.set(PREFIX + HEAD, seal(unseal(Head, stored, "its head").model_copy(update={"succeeded": True})))
+def mark_succeeded(state: StateStore) -> bool:
+    """Note that Airflow recorded success, so that a clear starts afresh. Return whether checkpoints were ever made."""
+    if (stored := state.get(PREFIX + HEAD)) is None:
+        return False
+    head = unseal(Head, stored, "its head")
+    state.set(PREFIX + HEAD, seal(head.model_copy(update={"succeeded": True})))
+    return head.checkpointed
 
 
 def _key(index: int) -> str:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from pydantic_ai import RunUsage, UsageLimits
 from pydantic_ai.durable_exec import record_durable_unit
 
 from airflow_provider_agents.errors import RunStopped
+from airflow_provider_agents.journal.budget import Budget
 from airflow_provider_agents.journal.calls import Call, CallNamer
-from airflow_provider_agents.journal.entries import START_AFRESH, Entry
+from airflow_provider_agents.journal.entries import ROOT_AGENT, START_AFRESH, Entry
 from airflow_provider_agents.journal.fingerprint import differences
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.report import Report
@@ -34,19 +34,30 @@ class AlreadyFinished(Exception):
 class Scope:
     journal: Journal
     report: Report
-    usage: RunUsage = field(default_factory=RunUsage)
-    limits: UsageLimits | None = None
+    budget: Budget
     on_divergence: OnDivergence = "rerun"
     path: str = ""
-    turn: int = 0
+    agent: str = ROOT_AGENT
 
     def __post_init__(self) -> None:
+        self.turn = 0
+        self.request_failed = False
         self.calls = CallNamer(self.journal.head.id + self.path)
         self._operations: Counter[str] = Counter()
         self._step_error: Exception | None = None
 
     def entry(self, kind: Any, step: str, label: str, **fields: Any) -> Entry:
-        return Entry(kind=kind, step=step, label=label, scope=self.path, **{"turn": self.turn, **fields})
+        where = {"scope": self.path, "agent": self.agent, "turn": self.turn}
+        return Entry(kind=kind, step=step, label=self.label(label), **{**where, **fields})
+
+    def label(self, text: str) -> str:
+        return f"{text} in {self.agent}" if self.path else text
+
+    def path_of(self, step: str) -> str:
+        return f"{self.path}/{step}"
+
+    def child(self, step: str, name: str) -> Scope:
+        return replace(self, path=self.path_of(step), agent=f"{self.agent}/{name}" if self.path else name)
 
     def find(self, step: str) -> Entry | None:
         return self.journal.find(step, self.path)
@@ -61,8 +72,10 @@ class Scope:
                 await self._diverge(step, changed)
             elif result:
                 raise AlreadyFinished(result)
+        self.request_failed = True
         entry = await self.take(step, work)
-        self.turn = turn
+        self.turn, self.request_failed = turn, False
+        self.budget.check()
         return entry
 
     async def operation(self, name: str, arguments: str, work: Work) -> Entry:
@@ -76,15 +89,16 @@ class Scope:
             record_durable_unit(executed=False)
             return recorded
         started = time.monotonic()
-        try:
-            details = await work(step)
-        except Exception as error:
-            self._step_error = error
-            raise
-        finally:
-            record_durable_unit(executed=True)
-        step.seconds = round(time.monotonic() - started, 3)
-        await self.journal.append(step)
+        with self.budget.spending(step.kind):
+            try:
+                details = await work(step)
+            except Exception as error:
+                self._step_error = error
+                raise
+            finally:
+                record_durable_unit(executed=True)
+            step.seconds = round(time.monotonic() - started, 3)
+            await self.journal.append(step)
         self.report.finished(step, details)
         return step
 
@@ -105,14 +119,17 @@ class Scope:
         own = [entry for entry in self.journal.standing() if entry.scope == self.path and entry.turn]
         progress = [entry for entry in own if entry.kind == "answer" or (entry.kind == "tool" and entry.ok)]
         since = min(self.turn, max((entry.turn for entry in progress), default=0) + 1)
-        tail = [e for e in own if e.turn >= since and (e.kind == "model" or (e.kind == "tool" and not e.ok))]
+        tail = [e for e in own if e.turn >= since and (e.kind == "model" or not e.ok)]
+        tail = [entry for entry in tail if all(before == after for before, after in entry.checkpoints.values())]
         await self.journal.withdraw(tail, "the model ran out of retries")
 
     async def _diverge(self, step: Entry, changed: list[str]) -> None:
-        stale = [
-            entry
-            for entry in self.journal.standing()
-            if entry.scope == self.path and (entry.turn >= step.turn or entry.kind == "result")
+        standing, inside = self.journal.standing(), self.path_of("")
+        own = [entry for entry in standing if entry.scope == self.path]
+        kept = {entry.call for entry in own if entry.turn < step.turn}
+        stale = [entry for entry in own if entry.turn >= step.turn or entry.kind == "result"]
+        stale += [
+            e for e in standing if e.scope.startswith(inside) and e.scope[len(inside) :].split("/")[0] not in kept
         ]
         what = f"The {' and the '.join(changed)} changed since {step.label} was recorded"
         if self.on_divergence == "fail":
@@ -124,8 +141,3 @@ class Scope:
             ", ".join(tools) or ("any" if self.journal.head.carried else "none"),
         )
         await self.journal.withdraw(stale, f"a change of {', '.join(changed)}")
-        for entry in stale:
-            if entry.usage:
-                self.usage.incr(entry.usage.as_run_usage())
-        if self.limits:
-            self.limits.check_before_request(self.usage)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_core import PydanticSerializationError, ValidationError
 
-from airflow_provider_agents.errors import UnrecordableStep
+from airflow_provider_agents.errors import Pause, Rewound, UnrecordableStep
 from airflow_provider_agents.journal.calls import REPEAT_POLICY, Call, running_call
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.journal.scope import Scope
@@ -37,21 +38,32 @@ class ToolStep:
     ctx: RunContext[Any]
     tool: ToolsetTool[Any]
 
+    # For the parts of ours that a tool uses while it runs.
+    state: dict[Any, Any] = field(default_factory=dict)
+    checkpoints: dict[str, tuple[str | None, str]] = field(default_factory=dict)
+    on_return: AsyncExitStack = field(default_factory=AsyncExitStack)
+    until_recorded: AsyncExitStack = field(default_factory=AsyncExitStack)
+
     @property
     def label(self) -> str:
+        return self.scope.label(self._title)
+
+    @property
+    def _title(self) -> str:
         return f"tool {self.call.name!r} of reply {self.scope.turn}"
 
     async def record(self, unit: Callable[[], Awaitable[Any]]) -> Entry:
         async def work(entry: Entry) -> dict[str, Any]:
             before = copy(self.ctx.usage)
             entry.data = await unit()
-            entry.ok = "returned" in entry.data["value"]
+            entry.ok, entry.checkpoints = "returned" in entry.data["value"], self.checkpoints
             nested = self.ctx.usage - before
             entry.usage = Usage.of(nested, requests=nested.requests, tool_calls=nested.tool_calls + entry.ok)
             return {"arguments": self.call.args, **entry.data["value"]}
 
-        step = self.scope.entry("tool", self._step, self.label, call_id=self.call.id)
-        entry = await self.scope.take(step, work)
+        step = self.scope.entry("tool", self._step, self._title, call_id=self.call.id)
+        async with self.until_recorded:
+            entry = await self.scope.take(step, work)
         if entry.ok:
             self.scope.calls.succeeded(self.call)
         return entry
@@ -64,7 +76,8 @@ class ToolStep:
             result = await self._recovered()
             if result is None:
                 self.scope.report.started(self.label, self.call.args)
-                result = await self.toolset.call_tool(self.call.name, self.args, ctx, self.tool)
+                async with self.on_return:
+                    result = await self.toolset.call_tool(self.call.name, self.args, ctx, self.tool)
             outcome = _returned(result)
         except (ModelRetry, ValidationError) as error:
             outcome = {"retry": error.message if isinstance(error, ModelRetry) else str(error)}
@@ -99,7 +112,7 @@ class ToolStep:
         intent = scope.find(f"intent:{self._step}") or self._withdrawn_intent()
         if intent is None:
             await journal.append(
-                scope.entry("intent", f"intent:{self._step}", f"the start of {self.label}"), verify=True
+                scope.entry("intent", f"intent:{self._step}", f"the start of {self._title}"), verify=True
             )
             return None
         if policy is True:
@@ -135,8 +148,10 @@ class RecordedToolset(WrapperToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         definition = tool.tool_def
-        if definition.durable is False or definition.tool_kind in _UNRECORDED_KINDS or running_call.get():
+        if running_call.get():
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+        if definition.durable is False or definition.tool_kind in _UNRECORDED_KINDS:
+            return await self._sparing_siblings(self.wrapped.call_tool(name, tool_args, ctx, tool))
         call = self.scope.calls.name(ctx, ctx.tool_call_id, name, tool_args)
         # A tally of its own shows what this call spent on agents that it ran, whatever its siblings do meanwhile.
         before, own = copy(ctx.usage), replace(ctx, usage=copy(ctx.usage))
@@ -149,7 +164,7 @@ class RecordedToolset(WrapperToolset[Any]):
             ctx.usage.incr(own.usage - before)
         return _result({name: unpack(value) for name, value in outcome.items()})
 
-    async def _sparing_siblings(self, call: Awaitable[dict[str, Any]]) -> dict[str, Any]:
+    async def _sparing_siblings(self, call: Awaitable[Any]) -> Any:
         """Hold back a failure until parallel calls are recorded: it would cancel them, and the retry repeat them."""
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.running.add(done)
@@ -159,9 +174,9 @@ class RecordedToolset(WrapperToolset[Any]):
             finally:
                 self.running.discard(done)
                 done.set_result(None)
-        except Exception:
+        except Exception as error:
             await asyncio.sleep(0)
-            while self.running and self.scope.journal.attempt.durable:
+            while self.running and (self.scope.journal.attempt.durable or isinstance(error, Pause | Rewound)):
                 await asyncio.wait(self.running)
             raise
 

@@ -11,27 +11,30 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, ClassVar
 
-import pydantic_ai
-from airflow.sdk import BaseOperator, Context, XComArg, conf, serde
+from airflow.providers.standard.triggers.temporal import DateTimeTrigger
+from airflow.sdk import BaseOperator, Context, XComArg, serde
 from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
-from pydantic_ai import InstrumentationSettings, UsageLimits, UserError
-from pydantic_ai.capabilities import Instrumentation
+from pydantic_ai import UsageLimits, UserError
 
 from airflow_provider_agents import runner
-from airflow_provider_agents.compat.parsing import CheckedPartial, plain, steady, steady_defaults
+from airflow_provider_agents.compat.parsing import CheckedPartial, plain, steady, steady_defaults, with_agent_resources
 from airflow_provider_agents.compat.running import Card, mask, threads_may_call_airflow
 from airflow_provider_agents.errors import AgentConfigError, JournalError, RunStopped
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
 from airflow_provider_agents.human.desk import Waiting
 from airflow_provider_agents.human.questions import Reply
+from airflow_provider_agents.job import Done
 from airflow_provider_agents.journal.entries import Usage
 from airflow_provider_agents.journal.journal import Attempt, Journal, mark_succeeded
 from airflow_provider_agents.journal.report import Report
 from airflow_provider_agents.journal.scope import OnDivergence
-from airflow_provider_agents.operators import inputs, outputs
+from airflow_provider_agents.operators import inputs, jobs, outputs
 from airflow_provider_agents.operators.background import Background
 from airflow_provider_agents.operators.waiting import Reviewers
-from airflow_provider_agents.validation.arguments import TREES, check_arguments
+from airflow_provider_agents.sandbox.checkpoints import objects
+from airflow_provider_agents.subagents.definitions import CONCURRENCY
+from airflow_provider_agents.subagents.external import Sleeping
+from airflow_provider_agents.validation.arguments import TEAM, TREES, check_arguments
 
 CARD_KEY = "agents_card"
 """Where the testing module puts its stand-in for Required Actions in the context."""
@@ -50,7 +53,7 @@ class AgentOperator(BaseOperator):
         "message_history",
     )
     template_fields_renderers: ClassVar[dict[str, str]] = {"prompt": "md", "system_prompt": "md"}
-    shallow_copy_attrs: Sequence[str] = (*TREES, "hitl_notifiers", "output_type", "_templates")
+    shallow_copy_attrs: Sequence[str] = (*TREES, *TEAM, "hitl_notifiers", "output_type", "_templates")
     ui_color = "#e3d7f7"
 
     def __init__(
@@ -76,9 +79,18 @@ class AgentOperator(BaseOperator):
         hitl_timeout: timedelta | None = None,
         hitl_assigned_users: Sequence[Mapping[str, str]] | Mapping[str, str] | None = None,
         hitl_notifiers: Sequence[Callable[[Any], Any]] | Callable[[Any], Any] | None = None,
+        subagents: Mapping[str, Any] | None = None,
+        resources: Mapping[str, Any] | None = None,
+        max_concurrent_subagents: int = CONCURRENCY,
+        agent_resources: Mapping[str, Any] | None = None,  # How `resources` reaches a mapped task.
         **kwargs: Any,
     ) -> None:
+        kwargs = with_agent_resources({"resources": resources, **kwargs})
+        agent_resources = kwargs.pop("agent_resources", agent_resources)
         super().__init__(**kwargs)
+        self.subagents = plain(subagents)
+        self.agent_resources = plain(agent_resources)
+        self.max_concurrent_subagents = max_concurrent_subagents
         self.prompt = prompt
         self.llm_conn_id = llm_conn_id
         self.model_id = model_id
@@ -100,13 +112,13 @@ class AgentOperator(BaseOperator):
         self.hitl_assigned_users = hitl_assigned_users
         self.hitl_notifiers = plain(hitl_notifiers)
         self._templates = {name: getattr(self, name) for name in AgentOperator.template_fields}
-        self._background: Background[runner.Done] | None = None
+        self._background: Background[Done] | None = None
         self.check_arguments(self, vars(self))
         steady_defaults(self)
 
     @classmethod
     def partial(cls, **kwargs: Any) -> CheckedPartial:
-        return CheckedPartial.of(super().partial(**kwargs), kwargs.get("default_args"))
+        return CheckedPartial.of(super().partial(**with_agent_resources(kwargs)), kwargs.get("default_args"))
 
     @classmethod
     def check_arguments(cls, task: Any, arguments: Mapping[str, Any]) -> None:
@@ -128,22 +140,25 @@ class AgentOperator(BaseOperator):
         return frozenset(inspect.signature(AgentOperator.__init__).parameters) - {"self", "kwargs"}
 
     def execute(self, context: Context) -> Any:
-        return self._attempt(context, None)
+        return self._attempt(context, None, resumed=False)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any]) -> Any:
-        return self._attempt(context, Reply.of(event))
+        return self._attempt(context, Reply.of(event), resumed=True)
+
+    def execute_awake(self, context: Context, event: Any = None) -> Any:
+        return self._attempt(context, None, resumed=True)
 
     def on_kill(self) -> None:
         if self._background:
             self._background.stop()
 
-    def _attempt(self, context: Context, reply: Reply | None) -> Any:
+    def _attempt(self, context: Context, reply: Reply | None, *, resumed: bool) -> Any:
         ti, report = context["ti"], Report(self.log)
         card: Card = dict(context).get(CARD_KEY) or Card(ti.id)  # type: ignore[assignment]
         background = self._background = Background()
-        with threads_may_call_airflow(), self._no_retries_in_vain(), self._journal(context, report, reply) as journal:
+        with threads_may_call_airflow(), self._no_retries_in_vain(), self._journal(context, report, resumed) as journal:
             pins = inputs.Pins(journal)
-            job = self._job(context, pins, lambda: reply or card.reply())
+            job = jobs.build(self, context, pins, lambda: reply or card.reply())
             try:
                 done = background.run(runner.run(job, journal, report))
             except Waiting as waiting:
@@ -151,61 +166,27 @@ class AgentOperator(BaseOperator):
                 reviewers = Reviewers(card, _listed(self.hitl_assigned_users), _listed(self.hitl_notifiers))
                 timeout = reviewers.ask(waiting, journal, report, context)
                 raise TaskAwaitingInput(method_name="execute_complete", timeout=timeout) from None
+            except Sleeping as sleeping:
+                asyncio.run(pins.save())
+                self.log.info("Freeing the worker until %s, while an external job runs.", sleeping.until)
+                self.defer(trigger=DateTimeTrigger(moment=sleeping.until), method_name="execute_awake")
         for key, value in (("message_history", done.history), ("exports", done.exports)):
             if value and self.do_xcom_push:
                 ti.xcom_push(key, value)
-        self.on_success_callback = [_mark_succeeded, *self.on_success_callback]
+        self.on_success_callback = [_succeeded, *self.on_success_callback]
         return serde.deserialize(done.output)
-
-    def _job(self, context: Context, pins: inputs.Pins, reply: Callable[[], Reply | None]) -> runner.Job:
-        def rendered(name: str, read: Callable[[Any], Any] = lambda value: value) -> Any:
-            return pins.get(name, self._templates[name], lambda: read(plain(getattr(self, name))))
-
-        def render(template: Any) -> Any:
-            return pins.get(
-                f"toolsets:{inputs.key(template)}", template, lambda: self.render_template(template, context)
-            )
-
-        # Connections are read first, so that their secrets are known by the time that text is masked.
-        hook = AgentsLLMHook(rendered("llm_conn_id"), rendered("model_id"), rendered("fallback_conn_ids") or ())
-        model = hook.get_conn()
-        trees = inputs.render_tree([self.toolsets or (), self.capabilities or (), self.agent_params or {}], render)
-        toolsets, capabilities, agent_params = trees
-        if conf.getboolean("traces", "otel_on", fallback=False):
-            settings = InstrumentationSettings(include_content=False, include_binary_content=False)
-            capabilities = [Instrumentation(settings=settings), *capabilities]
-        pydantic_ai.BANNER_ENABLED = False
-        encode = functools.partial(outputs.encode, output_type=self.output_type)
-        return runner.Job(
-            name=self.task_id,
-            model=model,
-            prompt=pins.get("prompt", self._prompt_template(), lambda: inputs.read_prompt(self._prompt(context), mask)),
-            system_prompt=rendered("system_prompt", lambda text: mask(str(text or ""))),
-            history=inputs.read_history(rendered("message_history", lambda value: inputs.history_text(value, mask))),
-            limits=inputs.read_limits(rendered("usage_limits")),
-            output_type=self.output_type,
-            toolsets=toolsets,
-            capabilities=capabilities,
-            agent_params=agent_params,
-            on_divergence=self.on_divergence,
-            keep_transcript=self.keep_transcript,
-            review_rounds=self.max_hitl_iterations if self.enable_hitl_review else 0,
-            answer_within=self.hitl_timeout,
-            reply=reply,
-            encode=outputs.encode_plain if self.serialize_output else encode,
-        )
 
     def _prompt(self, context: Context) -> Any:
         return self.prompt
 
-    def _prompt_template(self) -> Any:
-        return self._templates["prompt"]
+    def _template_of(self, name: str) -> Any:
+        return self._templates[name]
 
     @contextmanager
-    def _journal(self, context: Context, report: Report, reply: Reply | None) -> Iterator[Journal]:
+    def _journal(self, context: Context, report: Report, resumed: bool) -> Iterator[Journal]:
         """Open the journal, and however the try ends, report what it says was spent."""
         ti, started = context["ti"], time.monotonic()
-        attempt = Attempt(ti.try_number, ti.max_tries, self.durable, resumed=reply is not None)
+        attempt = Attempt(ti.try_number, ti.max_tries, self.durable, resumed)
         journal = Journal(context["task_state_store"], attempt, mask)
         try:
             asyncio.run(journal.open())
@@ -229,8 +210,10 @@ class AgentOperator(BaseOperator):
             raise AirflowFailException(f"Task {self.task_id!r}: {error}") from error
 
 
-def _mark_succeeded(context: Context) -> None:
-    mark_succeeded(context["task_state_store"])
+def _succeeded(context: Context) -> None:
+    """From here a clear runs the task afresh, so nothing needs its checkpoints."""
+    if mark_succeeded(context["task_state_store"]):
+        objects.remove(objects.task_folder(jobs.identity(context)))
 
 
 def _listed(value: Any) -> list[Any]:

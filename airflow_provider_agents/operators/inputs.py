@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
 from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, Tool, UsageLimits
 from pydantic_core import from_json, to_json
 
@@ -16,9 +15,8 @@ from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.values import Mask, digest, masked, pack, unpack
+from airflow_provider_agents.subagents.compiler import LIMITS, brief
 from airflow_provider_agents.validation.walk import MAPPINGS, NODES, SEQUENCES
-
-_LIMITS = TypeAdapter(UsageLimits)
 
 
 class Pins:
@@ -70,10 +68,10 @@ def read_limits(limits: Any) -> UsageLimits | None:
         values = from_json(limits) if isinstance(limits, str) else limits
         if unknown := [name for name in values if name not in names]:
             raise ValueError(f"{unknown[0]!r} is not a limit")
-        return _LIMITS.validate_python(values)
+        return LIMITS.validate_python(values)
     except (ValueError, TypeError) as error:
         raise AgentConfigError(
-            f"usage_limits is not valid ({_brief(error)}). Give UsageLimits, or a dict with any of: {', '.join(names)}."
+            f"usage_limits is not valid ({brief(error)}). Give UsageLimits, or a dict with any of: {', '.join(names)}."
         ) from error
 
 
@@ -87,7 +85,7 @@ def history_text(history: Any, mask: Mask) -> str | None:
         else:
             messages = ModelMessagesTypeAdapter.validate_python(list(history))
     except (ValueError, TypeError) as error:
-        cause = "its template gave None" if history == "None" else _brief(error)
+        cause = "its template gave None" if history == "None" else brief(error)
         raise AgentConfigError(
             f"message_history is not a list of pydantic-ai messages ({cause}). Pass the message_history XCom of an "
             "earlier agent task, or [] to start a conversation."
@@ -143,10 +141,3 @@ def _with(node: Any, attributes: Mapping[str, Any]) -> Any:
 
 def key(template: Any) -> str:
     return digest(repr(template))
-
-
-def _brief(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error)
-    first = error.errors()[0]
-    return ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))

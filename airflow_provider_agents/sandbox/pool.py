@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from pydantic_ai import ModelRetry, RunContext, ToolDefinition
 
+from airflow_provider_agents.errors import AgentConfigError, Rewound
+from airflow_provider_agents.journal.entries import Entry
+from airflow_provider_agents.journal.fingerprint import STANDS_FOR
+from airflow_provider_agents.journal.journal import Journal
+from airflow_provider_agents.journal.scope import Scope
+from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.sandbox.checkpoints.objects import Objects
+from airflow_provider_agents.sandbox.checkpoints.sandbox import CheckpointedSandbox
 from airflow_provider_agents.sandbox.ledger import Ledger
 from airflow_provider_agents.sandbox.sandbox import Recipe, Sandbox, export
 
@@ -22,12 +31,15 @@ class Pool:
     active: ClassVar[Pool | None] = None
     """Not a context variable: an agent that a tool starts on a thread of its own must be seen too."""
 
-    run_id: str
+    journal: Journal
     ledger: Ledger
+    objects: Objects
     admit: Callable[[Recipe], None]
     """Raises if this task may not have the sandbox."""
+    places: dict[str, str] = field(default_factory=dict)
+    """Where each toolset is declared, which is the only name of its workspace that the next process will know."""
     _by_token: dict[str, Sandbox] = field(default_factory=dict)
-    _by_tool: dict[str, Sandbox] = field(default_factory=dict)
+    _by_tool: dict[tuple[str, str], Sandbox] = field(default_factory=dict)
 
     async def __aenter__(self) -> Self:
         Pool.active = self
@@ -39,8 +51,16 @@ class Pool:
         await asyncio.gather(*(sandbox.close() for sandbox in self.sandboxes))
 
     @property
+    def run_id(self) -> str:
+        return self.journal.head.id
+
+    @property
     def sandboxes(self) -> list[Sandbox]:
         return list(dict.fromkeys(self._by_token.values()))
+
+    @property
+    def checkpointed(self) -> list[CheckpointedSandbox]:
+        return [sandbox for sandbox in self.sandboxes if isinstance(sandbox, CheckpointedSandbox)]
 
     def owns(self, ctx: RunContext[Any]) -> bool:
         return (ctx.run_id or "").startswith(self.run_id)
@@ -48,25 +68,82 @@ class Pool:
     def sandbox(self, token: str, recipe: Recipe) -> Sandbox:
         if token not in self._by_token:
             self.admit(recipe)
-            self._by_token[token] = Sandbox(recipe, self.ledger)
+            self._by_token[token] = self._saved(token, recipe) if recipe.checkpoint else Sandbox(recipe, self.ledger)
         return self._by_token[token]
 
-    def keep_in_place(self, tool_defs: list[ToolDefinition]) -> None:
-        """Keep a tool on its sandbox when a factory makes its toolset anew at every step."""
+    def prepare(self, agent: str, tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
+        prepared = []
         for tool in tool_defs:
             token = (tool.metadata or {}).get(TAG, "")
-            if offered := self._by_token.get(token):
-                earlier = self._by_tool.get(tool.name, offered)
+            offered = self._by_token.get(token)
+            if isinstance(offered, CheckpointedSandbox):
+                # Its description tells of the backend, which may change while the workspace stays the same.
+                tool = replace(tool, metadata={**(tool.metadata or {}), STANDS_FOR: offered.name})
+            elif offered and token not in self.places:
+                # A factory makes its toolset anew at every step, and the tool must stay on its sandbox.
+                earlier = self._by_tool.get((agent, tool.name), offered)
                 same = earlier is offered or _alike(earlier.recipe, offered.recipe)
-                self._by_token[token] = self._by_tool[tool.name] = earlier if same else offered
+                self._by_token[token] = self._by_tool[agent, tool.name] = earlier if same else offered
+            prepared.append(tool)
+        return prepared
 
-    async def require_exports(self, output: Any) -> Any:
-        if problems := "\n".join(filter(None, [await sandbox.export_problems() for sandbox in self.sandboxes])):
+    async def require_exports(self, scope: Scope) -> None:
+        async def check() -> str:
+            return "\n".join(filter(None, [await sandbox.export_problems() for sandbox in self.sandboxes]))
+
+        if any(sandbox.recipe.exports for sandbox in self.checkpointed):
+            problems = (await self._observe(scope, f"exports:{scope.turn}", "the check of exports", check)).data
+        else:
+            problems = await check()
+        if problems:
             raise ModelRetry(f"The task is not done until these are in the sandbox's working directory:\n{problems}")
-        return output
+
+    async def files(self, scope: Scope, question: str) -> Entry | None:
+        """Return the step whose data shows a person the files, and whose checkpoints say which those were."""
+
+        async def describe() -> str:
+            parts = [(sandbox.name.rpartition("#")[0], await sandbox.changes()) for sandbox in self.checkpointed]
+            return "\n\n".join(f"Files of the sandbox at {place}:\n{text}" for place, text in parts if text)
+
+        return await self._observe(scope, f"files:{question}", "the files", describe) if self.checkpointed else None
+
+    async def require_unchanged(self, scope: Scope, question: str) -> None:
+        """Ask again if an edited child changed the files after they were approved."""
+        shown = scope.find(f"files:{question}")
+        if shown and shown.checkpoints != self._heads():
+            await self.journal.withdraw([shown], "a change to the approved files")
+            self.journal.fail(Rewound("The files changed after they were approved."))
 
     async def export(self) -> dict[str, str]:
+        self._heads()  # Raises if the run was replayed across a gap.
         return await export(self.sandboxes)
+
+    async def _observe(self, scope: Scope, step: str, label: str, look: Callable[[], Awaitable[str]]) -> Entry:
+        """Record a look at the files, since by the time it is replayed they may have moved on."""
+
+        async def work(entry: Entry) -> dict[str, Any]:
+            entry.checkpoints, entry.data = self._heads(), self.journal.mask(await look())
+            entry.ok = not (entry.data and step.startswith("exports"))
+            return {}
+
+        async with AsyncExitStack() as turns:
+            for sandbox in self.checkpointed:
+                await turns.enter_async_context(sandbox.turn)
+            return await scope.take(scope.entry("operation", step, label), work)
+
+    def _heads(self) -> dict[str, tuple[str | None, str]]:
+        return {sandbox.name: (head, head) for sandbox in self.checkpointed if (head := sandbox.head)}
+
+    def _saved(self, token: str, recipe: Recipe) -> CheckpointedSandbox:
+        if token not in self.places:
+            self.journal.fail(
+                AgentConfigError(
+                    "a sandbox with checkpoint=True is made or kept where the task cannot see it, so the next try "
+                    "could not tell which files are its own. List the toolset in toolsets or resources."
+                )
+            )
+        files = digest({name: str(source) for name, source in recipe.inputs.items()}, sorted(recipe.exports), length=8)
+        return CheckpointedSandbox(recipe, self.ledger, f"{self.places[token]}#{files}", self.journal, self.objects)
 
 
 def _alike(one: Recipe, other: Recipe) -> bool:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic_ai.workspaces import WorkspaceBackend, WorkspaceError, WorkspaceUnavailableError
 
 from airflow_provider_agents.errors import SandboxError, SandboxTerminalError
 from airflow_provider_agents.sandbox import transfer
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
+from airflow_provider_agents.sandbox.checkpoints.options import Checkpoint
 from airflow_provider_agents.sandbox.ledger import Ledger, SandboxRecord
 from airflow_provider_agents.sandbox.streams import streaming
 
@@ -27,6 +28,7 @@ class Recipe:
     inputs: Mapping[str, transfer.Location]
     exports: Mapping[str, transfer.Location]
     storage_conn_id: str | None
+    checkpoint: Checkpoint | None = None
 
 
 class Sandbox:
@@ -58,6 +60,14 @@ class Sandbox:
         except (WorkspaceError, OSError, ValueError) as error:
             raise SandboxError(f"{type(error).__name__}: {error}") from error
 
+    async def call(self, work: Callable[[], Awaitable[Any]], *, writes: bool) -> Any:
+        """Run one of the model's tools."""
+        return await work()
+
+    async def copy_out(self, batch: transfer.Export, name: str, destination: Any) -> None:
+        async with self.use() as workspace:
+            await batch.fetch(streaming(workspace), name, destination)
+
     async def export_problems(self) -> str:
         names = list(self.recipe.exports)
         if self.failure:
@@ -75,6 +85,10 @@ class Sandbox:
         elif record:
             await self.recipe.backend.destroy(record.name)
 
+    async def _fill(self, workspace: WorkspaceBackend) -> None:
+        if inputs := self.recipe.inputs:
+            await transfer.stage(streaming(workspace), transfer.resolve(inputs, self.recipe.storage_conn_id))
+
     async def _note(self, record: SandboxRecord) -> None:
         self._record = record
         if self._ledger:
@@ -88,9 +102,8 @@ class Sandbox:
             workspace = await recipe.backend.create(recipe.spec, name=record.name)
             if type(recipe.backend).adopt is not SandboxBackend.adopt:
                 await self._note(record.model_copy(update={"ref": workspace.ref}))
-            if recipe.inputs:
-                action = "stage the sandbox's inputs"
-                await transfer.stage(streaming(workspace), transfer.resolve(recipe.inputs, recipe.storage_conn_id))
+            action = "put the sandbox's files in place"
+            await self._fill(workspace)
         except SandboxTerminalError as error:
             self.failure = error
             raise
@@ -110,8 +123,7 @@ async def export(sandboxes: Iterable[Sandbox]) -> dict[str, str]:
             if problems := await sandbox.export_problems():
                 raise SandboxError(f"The sandbox's exports are not there: {problems}")
             for name, destination in transfer.resolve(sandbox.recipe.exports, sandbox.recipe.storage_conn_id).items():
-                async with sandbox.use() as workspace:
-                    await batch.fetch(streaming(workspace), name, destination)
+                await sandbox.copy_out(batch, name, destination)
                 key = name if name not in destinations else f"{name}#{len(destinations)}"
                 destinations[key] = destination.path if destination.protocol == "file" else str(destination)
         await asyncio.to_thread(batch.publish)

@@ -8,6 +8,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TypeAlias
 
@@ -50,6 +51,8 @@ class Tail:
 class StreamingWorkspace(ABC):
     """A pydantic-ai `WorkspaceBackend` that is built on one operation, `stream`."""
 
+    local_folder: Path | None = None
+    """The working directory as a folder of the worker's, if nothing runs in it between commands."""
     _folder = ""
 
     @property

@@ -15,6 +15,7 @@ from airflow_provider_agents.sandbox.sandbox import Recipe, Sandbox
 from airflow_provider_agents.sandbox.streams import Tail, sh, streaming
 
 NAMES = ("run_command", "read_file", "write_file", "list_directory")
+WRITERS = ("run_command", "write_file")
 
 _READ = """
 [ -f "$1" ] || { [ -d "$1" ] && echo "$1 is a folder" || echo "There is no file $1"; exit 1; } >&2
@@ -121,6 +122,12 @@ class SandboxTools:
             "files last between calls; shell variables do not.",
             recipe.inputs and f"Already in the working directory: {', '.join(recipe.inputs)}.",
             recipe.exports and f"Before you finish, you must create there: {', '.join(recipe.exports)}.",
+            recipe.checkpoint
+            and "Between calls the sandbox may be replaced by a new one with the same working "
+            "directory, so rely on no other file and on no running process.",
+            recipe.checkpoint
+            and recipe.checkpoint.exclude
+            and f"Not kept either: {', '.join(recipe.checkpoint.exclude)}.",
             network,
             recipe.backend.describe(),
             f"The timeout is {self.default_timeout:g} s unless you ask for up to {self.max_timeout:g} s. "

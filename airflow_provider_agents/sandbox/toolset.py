@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
@@ -14,9 +16,10 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from airflow_provider_agents.errors import AgentConfigError, SandboxError, SandboxTerminalError
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
+from airflow_provider_agents.sandbox.checkpoints.options import Checkpoint
 from airflow_provider_agents.sandbox.pool import TAG, Pool
 from airflow_provider_agents.sandbox.sandbox import Recipe, Sandbox, export
-from airflow_provider_agents.sandbox.tools import NAMES, SandboxTools
+from airflow_provider_agents.sandbox.tools import NAMES, WRITERS, SandboxTools
 from airflow_provider_agents.sandbox.transfer import Location
 
 _MISTAKES_IN_A_ROW = 10
@@ -30,6 +33,7 @@ class SandboxToolset(AbstractToolset[Any]):
     :param inputs: Files and folders to copy in: a path in the sandbox, and its source (templated).
     :param exports: Files and folders to copy out at the end: a path in the sandbox, and its destination (templated).
     :param storage_conn_id: The connection for sources and destinations whose URL names none (templated).
+    :param checkpoint: Save the workspace with each step, so that the run can be resumed.
     :param tool_prefix: Put before each tool's name, with an underscore.
     :param max_output_bytes: The most that the model sees of a file, or of each stream of a command.
     """
@@ -44,6 +48,7 @@ class SandboxToolset(AbstractToolset[Any]):
         inputs: Mapping[str, Location] | None = None,
         exports: Mapping[str, Location] | None = None,
         storage_conn_id: str | None = None,
+        checkpoint: bool | Checkpoint = False,
         tool_prefix: str = "",
         default_command_timeout: float = 60,
         max_command_timeout: float = 600,
@@ -61,7 +66,8 @@ class SandboxToolset(AbstractToolset[Any]):
         if tool_prefix and not re.fullmatch(r"[A-Za-z0-9_-]+", tool_prefix):
             raise AgentConfigError(f"SandboxToolset has tool_prefix={tool_prefix!r}. Use letters, digits, _ and -.")
         backend.check(spec := spec or _DEFAULT_SPEC)
-        self._recipe = Recipe(backend, spec, _paths("inputs", inputs), _paths("exports", exports), storage_conn_id)
+        files = _paths("inputs", inputs), _paths("exports", exports)
+        self._recipe = Recipe(backend, spec, *files, storage_conn_id, _options(checkpoint, files[1]))
         self._limits = default_command_timeout, max_command_timeout, max_output_bytes
         self._prefix = f"{tool_prefix}_" if tool_prefix else ""
         self._token = uuid.uuid4().hex
@@ -88,11 +94,12 @@ class SandboxToolset(AbstractToolset[Any]):
         pool = Pool.active
         if pool and pool.owns(ctx):
             return self
+        recipe = replace(self._recipe, checkpoint=None)  # Its steps are not recorded, so neither are its files.
         if pool:
-            pool.admit(self._recipe)
+            pool.admit(recipe)
         # An agent that no task runs directly has a sandbox of its own, which ends with that agent's run.
         clone = copy.copy(self)
-        clone._own = Sandbox(self._recipe, pool.ledger if pool else None)
+        clone._own = Sandbox(recipe, pool.ledger if pool else None)
         return clone
 
     async def __aexit__(self, *args: Any) -> None:
@@ -111,7 +118,8 @@ class SandboxToolset(AbstractToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         try:
-            return await self._function_toolset().call_tool(name, tool_args, ctx, tool)
+            work = functools.partial(self._function_toolset().call_tool, name, tool_args, ctx, tool)
+            return await self._sandbox(ctx).call(work, writes=name.removeprefix(self._prefix) in WRITERS)
         except SandboxTerminalError:
             raise
         except SandboxError as error:
@@ -146,6 +154,24 @@ def tool_names(toolset: SandboxToolset) -> list[str]:
 
 def recipe_of(toolset: SandboxToolset) -> Recipe:
     return toolset._recipe
+
+
+def declare(toolset: SandboxToolset, place: str, pool: Pool) -> None:
+    if "get_toolset()" not in place:  # That one was made for the walk, and may not be the one that runs.
+        pool.places.setdefault(toolset._token, place)
+        if place.startswith(("subagents", "resources")):  # Its exports are due even if no child is ever called.
+            pool.sandbox(toolset._token, toolset._recipe)
+
+
+def _options(checkpoint: bool | Checkpoint, exports: Mapping[str, Location]) -> Checkpoint | None:
+    if not isinstance(checkpoint, Checkpoint):
+        if not isinstance(checkpoint, bool):
+            raise AgentConfigError("SandboxToolset takes True, False or Checkpoint(...) as checkpoint.")
+        return Checkpoint() if checkpoint else None
+    for name in exports:
+        if any(checkpoint.excludes(str(path)) for path in (name, *PurePosixPath(name).parents[:-1])):
+            raise AgentConfigError(f"Exports come from the checkpoint, which excludes {name!r}. Change its exclude.")
+    return checkpoint
 
 
 def _paths(argument: str, locations: Mapping[str, Location] | None) -> dict[str, Location]:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
-import shutil
 import tarfile
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
-from typing import IO, TypeAlias
+from typing import TypeAlias
 
 from airflow.sdk import ObjectStoragePath
 
 from airflow_provider_agents.errors import SandboxError
-from airflow_provider_agents.sandbox.streams import CHUNK_BYTES, StreamingWorkspace, Tail, sh
+from airflow_provider_agents.sandbox.streams import CHUNK_BYTES, Source, StreamingWorkspace, Tail, sh
 
 Location: TypeAlias = str | os.PathLike[str] | ObjectStoragePath
 
@@ -28,18 +28,61 @@ done"""
 
 
 def resolve(locations: Mapping[str, Location], conn_id: str | None) -> dict[str, ObjectStoragePath]:
-    return {name: _storage_path(location, conn_id) for name, location in locations.items()}
+    return {name: storage_path(location, conn_id) for name, location in locations.items()}
 
 
 async def stage(workspace: StreamingWorkspace, inputs: Mapping[str, ObjectStoragePath]) -> None:
-    async def archive() -> AsyncIterator[bytes]:
-        chunks = _archive(inputs)
-        while chunk := await asyncio.to_thread(next, chunks, b""):
+    await write_archive(workspace, ["tar", "-xmof", "-"], _archive(inputs))
+
+
+async def write_archive(workspace: StreamingWorkspace, argv: Sequence[str], pieces: Iterator[bytes]) -> None:
+    """Feed a command with what a blocking iterator yields."""
+
+    def gather() -> bytes:
+        chunk = bytearray()
+        while len(chunk) < CHUNK_BYTES and (piece := next(pieces, None)) is not None:
+            chunk += piece
+        return bytes(chunk)
+
+    async def chunks() -> AsyncIterator[bytes]:
+        while chunk := await asyncio.to_thread(gather):
             yield chunk
 
-    errors = Tail(2000)
-    if await workspace.stream(["tar", "-xmof", "-"], errors, errors, stdin=archive()):
+    if await workspace.stream(argv, errors := Tail(2000), errors, stdin=chunks()):
         raise SandboxError(str(errors))
+
+
+async def read_archive(
+    workspace: StreamingWorkspace,
+    argv: Sequence[str],
+    consume: Callable[[tarfile.TarFile], None],
+    stdin: Source | None = None,
+) -> None:
+    """Give the archive that a command prints to a blocking function, as it arrives."""
+
+    def unpack() -> None:
+        with (
+            open(read, "rb") as pipe,
+            tarfile.open(fileobj=pipe, mode="r|", bufsize=2**15, encoding="utf-8") as archive,
+        ):
+            consume(archive)
+            while pipe.read(CHUNK_BYTES):  # tar pads its output past the last member.
+                pass
+
+    errors = Tail(2000)
+    read, write = os.pipe()
+    reading = asyncio.ensure_future(asyncio.to_thread(unpack))
+    try:
+        with open(write, "wb") as pipe:  # noqa: ASYNC230
+            code = await workspace.stream(argv, lambda chunk: asyncio.to_thread(pipe.write, chunk), errors, stdin=stdin)
+    except BrokenPipeError:
+        await reading
+        raise
+    finally:
+        await asyncio.wait([reading])
+        unreadable = reading.exception()
+    if code or unreadable:
+        raise SandboxError(f"Could not copy files out: {str(errors).strip() or unreadable}") from unreadable
 
 
 async def unexportable(workspace: StreamingWorkspace, names: list[str]) -> str:
@@ -56,21 +99,33 @@ class Export:
         self._moves: list[tuple[ObjectStoragePath, ObjectStoragePath]] = []
 
     async def fetch(self, workspace: StreamingWorkspace, name: str, destination: ObjectStoragePath) -> None:
-        errors = Tail(2000)
-        read, write = os.pipe()
-        reading = asyncio.ensure_future(asyncio.to_thread(self._unpack, read, PurePosixPath(name), destination))
-        try:
-            with open(write, "wb") as pipe:  # noqa: ASYNC230
-                argv = ["tar", "-cf", "-", f"./{name}"]
-                code = await workspace.stream(argv, lambda chunk: asyncio.to_thread(pipe.write, chunk), errors)
-        except BrokenPipeError:
-            await reading
-            raise
-        finally:
-            await asyncio.wait([reading])
-            unreadable = reading.exception()
-        if code or unreadable:
-            raise SandboxError(f"Could not export {name!r}: {str(errors).strip() or unreadable}") from unreadable
+        root, argv = PurePosixPath(name), ["tar", "-cf", "-", "--hard-dereference", f"./{name}"]
+
+        def unpack(archive: tarfile.TarFile) -> None:
+            for member in archive:
+                path = PurePosixPath(member.name)
+                if ".." in path.parts or not path.is_relative_to(root):
+                    raise SandboxError(f"the sandbox sent {member.name!r}, which is outside {name!r}")
+                if not (member.isdir() or member.isfile()):
+                    raise SandboxError(f"{member.name!r} is not a regular file or a folder")
+                content = archive.extractfile(member)
+                chunks = content and iter(functools.partial(content.read, CHUNK_BYTES), b"")
+                self.add(chunks or None, destination.joinpath(*path.relative_to(root).parts))
+
+        await read_archive(workspace, argv, unpack)
+
+    def add(self, chunks: Iterator[bytes] | None, final: ObjectStoragePath) -> None:
+        """Write a file beside its place, or with no chunks make a folder."""
+        final.fs.makedirs(final.parent.path if chunks else final.path, exist_ok=True)
+        if chunks is None:
+            return
+        if final.is_dir():
+            raise IsADirectoryError(f"{final} is a folder. Give the path of the file to write.")
+        partial: ObjectStoragePath = final.parent / f".{uuid.uuid4().hex}.partial"
+        self._moves.append((partial, final))
+        with partial.open("wb") as target:
+            for chunk in chunks:
+                target.write(chunk)
 
     def publish(self) -> None:
         for partial, final in self._moves:
@@ -82,37 +137,8 @@ class Export:
             with suppress(OSError):
                 partial.unlink(missing_ok=True)
 
-    def _unpack(self, fd: int, root: PurePosixPath, destination: ObjectStoragePath) -> None:
-        written: dict[str, ObjectStoragePath] = {}
-        with open(fd, "rb") as pipe, tarfile.open(fileobj=pipe, mode="r|", bufsize=CHUNK_BYTES) as archive:
-            for member in archive:
-                path = PurePosixPath(member.name)
-                if ".." in path.parts or not path.is_relative_to(root):
-                    raise SandboxError(f"the sandbox sent {member.name!r}, which is outside {str(root)!r}")
-                final = destination.joinpath(*path.relative_to(root).parts)
-                if member.isdir():
-                    final.fs.makedirs(final.path, exist_ok=True)
-                elif member.islnk() and member.linkname in written:
-                    self._copy(written[member.linkname].open("rb"), final)
-                elif member.isfile() and (content := archive.extractfile(member)):
-                    written[member.name] = self._copy(content, final)
-                else:
-                    raise SandboxError(f"{member.name!r} is not a regular file or a folder")
-            while pipe.read(CHUNK_BYTES):  # tar pads its output past the last member.
-                pass
 
-    def _copy(self, content: IO[bytes], final: ObjectStoragePath) -> ObjectStoragePath:
-        if final.is_dir():
-            raise IsADirectoryError(f"{final} is a folder. Give the path of the file to write.")
-        final.fs.makedirs(final.parent.path, exist_ok=True)
-        partial: ObjectStoragePath = final.parent / f".{uuid.uuid4().hex}.partial"
-        self._moves.append((partial, final))
-        with content, partial.open("wb") as target:
-            shutil.copyfileobj(content, target, CHUNK_BYTES)
-        return partial
-
-
-def _storage_path(location: Location, conn_id: str | None) -> ObjectStoragePath:
+def storage_path(location: Location, conn_id: str | None) -> ObjectStoragePath:
     if isinstance(location, ObjectStoragePath):
         return location
     if "://" not in (text := os.fspath(location)):

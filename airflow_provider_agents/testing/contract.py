@@ -53,7 +53,7 @@ class SandboxBackendSuite(WorkspaceBackendSuite):
         return f"airflow-agent-test-{uuid.uuid4().hex[:12]}"
 
     @pytest.fixture
-    async def backend(  # type: ignore[override]
+    async def backend(
         self, sandbox_backend: SandboxBackend, spec: SandboxSpec, name: str
     ) -> AsyncIterator[WorkspaceBackend]:
         """The workspace, under the name that pydantic-ai's tests know it by."""
@@ -63,11 +63,11 @@ class SandboxBackendSuite(WorkspaceBackendSuite):
             await sandbox_backend.destroy(name)
 
     @pytest.fixture
-    def destructive_backend(self, backend: WorkspaceBackend) -> Callable[[], WorkspaceBackend]:  # type: ignore[override]
+    def destructive_backend(self, backend: WorkspaceBackend) -> Callable[[], WorkspaceBackend]:
         return lambda: backend
 
     @pytest.fixture
-    def destroy_environment(  # type: ignore[override]
+    def destroy_environment(
         self, sandbox_backend: SandboxBackend, name: str
     ) -> Callable[[WorkspaceBackend], Awaitable[None]]:
         return lambda _: sandbox_backend.destroy(name)

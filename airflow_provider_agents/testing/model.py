@@ -84,7 +84,7 @@ class ScriptedModel(FunctionModel):
     async def _reply(self, messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
         self.requests.append(turn := Turn(list(messages), info.function_tools, info.instructions))
         # The ids of a task's runs, one for each review round, begin alike. Other runs are history that was passed in.
-        own = tuple(filter(None, [messages[-1].run_id, Pool.active and Pool.active.run_id]))
+        own = tuple(filter(None, [messages[-1].run_id, Pool.active.run_id if Pool.active else None]))
         position = sum(isinstance(m, ModelResponse) and (m.run_id or "").startswith(own) for m in messages)
         if position >= len(self._replies):
             last = f" The last result was: {turn.results[-1]!r}" if turn.results else ""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import time
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from airflow.sdk import serde
-from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
+from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput, TaskDeferred
 
 from airflow_provider_agents.compat.running import as_task_runner
 from airflow_provider_agents.human.questions import APPROVE, CHANGES, REJECT, Question, Reply
@@ -41,11 +43,12 @@ class TaskRun:
     questions: list[Question] = field(default_factory=list)
     """Each has a `code`, a `kind` ("tool" or "review"), its `content`, and that as `text`."""
     tries: int = 1
+    deferrals: int = 0
 
 
 def run_task(
     task: Any,
-    model: ScriptedModel | None = None,
+    model: ScriptedModel | Mapping[str, ScriptedModel] | None = None,
     *,
     context: Mapping[str, Any] | None = None,
     answers: Iterable[Any] = (),
@@ -54,7 +57,7 @@ def run_task(
     """Render and run an agent task until it succeeds, or raise what it failed with.
 
     :param task: An `AgentOperator`, or the result of calling a `@task.agent` function. Its `retries` apply.
-    :param model: Stands behind the task's connection for the run.
+    :param model: Stands behind the task's connection for the run. For a team, give a dict by connection id.
     :param context: Values for templates, such as `{"ds": "2026-01-31"}`.
     :param answers: What the reviewer does, in order: `approve()`, `reject(...)`, `request_changes(...)`, or a
         function that takes the question and returns one of those.
@@ -106,17 +109,18 @@ class Instance:
     """Stands in for the task instance and for its card in Required Actions."""
 
     task: AgentOperator
-    model: ScriptedModel | None = None
+    model: ScriptedModel | Mapping[str, ScriptedModel] | None = None
     store: MemoryStore = field(default_factory=MemoryStore)
     context: dict[str, Any] = field(default_factory=dict)
     run: TaskRun = field(default_factory=TaskRun)
     max_tries: int = 0
     event: dict[str, Any] | None = None
-    run_id: str = "test"
+    run_id: str = field(default_factory=lambda: f"test__{uuid.uuid4().hex}")
     map_index: int = -1
 
     def __post_init__(self) -> None:
         self.dag_id, self.task_id = self.task.dag_id, self.task.task_id
+        self._next = "execute_complete"
 
     @property
     def try_number(self) -> int:
@@ -138,6 +142,11 @@ class Instance:
         while True:
             try:
                 return self.attempt(resumed=resumed)
+            except TaskDeferred:
+                if resumed := not self.store.crashed:
+                    self.run.deferrals += 1
+                    time.sleep(0.05)  # A test does not wait as long as the task asks.
+                    continue
             except TaskAwaitingInput:
                 if resumed := not self.store.crashed:
                     self.answer(next(script, None))
@@ -167,8 +176,15 @@ class Instance:
         context: Any = {"task": task, "params": dict(task.params), **self.context}
         context |= {"ti": self, "task_instance": self, "task_state_store": self.store, CARD_KEY: self}
         task.render_template_fields(context)
-        with as_task_runner(context), self.model.serve(task.llm_conn_id) if self.model else nullcontext():
-            output = task.execute_complete(context, self.event or {}) if resumed else task.execute(context)
+        models = {task.llm_conn_id: self.model} if isinstance(self.model, ScriptedModel) else self.model or {}
+        with as_task_runner(context), ExitStack() as served:
+            for conn_id, model in models.items():
+                served.enter_context(model.serve(conn_id))
+            try:
+                output = getattr(task, self._next)(context, self.event or {}) if resumed else task.execute(context)
+            except (TaskAwaitingInput, TaskDeferred) as pause:
+                self._next = pause.method_name
+                raise
         self.store.check()
         self.xcom_push("return_value", output)
         self.run.output = self.run.xcom["return_value"]

@@ -12,10 +12,15 @@ from pydantic_ai.capabilities import AbstractCapability, Toolset
 
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.sandbox.toolset import SandboxToolset, tool_names
+from airflow_provider_agents.subagents.compiler import Compiled, compile_team, place
+from airflow_provider_agents.subagents.definitions import AgentDefinition
+from airflow_provider_agents.subagents.delegation import PREFIX
+from airflow_provider_agents.subagents.nodes import Child, Definition, Live
 from airflow_provider_agents.validation import rules
 from airflow_provider_agents.validation.walk import MAPPINGS, MAX_NODES, SEQUENCES, walk
 
 TREES = ("toolsets", "capabilities", "agent_params")
+TEAM = ("subagents", "agent_resources")
 _OWN_PARAMS = {"model": "llm_conn_id and model_id", "output_type": "output_type"}
 _AGENT_PARAMS = (inspect.signature(Agent.__init__).parameters.keys() | {"deps"}) - {"self", *_OWN_PARAMS}
 
@@ -24,7 +29,7 @@ def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, SEQUENCES) and all(map(test, value))
 
 
-def _made_by(kind: type) -> Callable[[Any], bool]:
+def _made_by(kind: Any) -> Callable[[Any], bool]:
     return _list_of(lambda item: isinstance(item, kind) or (callable(item) and not isinstance(item, type)))
 
 
@@ -35,11 +40,12 @@ def _is_user(user: Any) -> bool:
 _FLAGS = ("durable", "enable_hitl_review", "keep_transcript", "serialize_output")
 _EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(_FLAGS, (lambda value: isinstance(value, bool), "True or False")),
-    "toolsets": (_made_by(toolsets.AbstractToolset), "a list of toolsets, or of functions that return one"),
+    "toolsets": (_made_by(toolsets.AbstractToolset | str), "a list of toolsets, functions that return one, or names"),
     "capabilities": (_made_by(AbstractCapability), "a list of capabilities, or of functions that return one"),
     "agent_params": (lambda value: isinstance(value, MAPPINGS), "a dict of arguments for pydantic-ai's Agent"),
     "on_divergence": (lambda value: value in ("rerun", "fail"), '"rerun" or "fail"'),
     "max_hitl_iterations": (lambda value: type(value) is int and value > 0, "a whole number above zero"),
+    "max_concurrent_subagents": (lambda value: type(value) is int and value > 0, "a whole number above zero"),
     "hitl_timeout": (lambda value: isinstance(value, timedelta) and value > timedelta(), "a timedelta above zero"),
     "hitl_assigned_users": (lambda v: _is_user(v) or _list_of(_is_user)(v), 'a list of {"id": "…", "name": "…"}'),
     "hitl_notifiers": (lambda value: callable(value) or _list_of(callable)(value), "a list of notifiers"),
@@ -57,33 +63,59 @@ def check_arguments(arguments: Mapping[str, Any]) -> list[tuple[Any, str]]:
             f"Use the task's {_OWN_PARAMS[name]}" if name in _OWN_PARAMS else "pydantic-ai's Agent takes no such thing"
         )
         raise AgentConfigError(f"agent_params has {name!r}. {fix}.")
-    nodes = walk({name: arguments[name] for name in TREES if arguments.get(name)})
-    for what in rules.fleeting(nodes):
+    roots = {name: arguments[name] for name in TREES if arguments.get(name)}
+    has_team = any(arguments.get(name) for name in TEAM) or any(isinstance(t, str) for t in roots.get("toolsets", ()))
+    team = team_of(arguments) if has_team else None
+    nodes = walk(roots | (team.live if team else {}))
+    for what in rules.fleeting([*nodes, *((kind, place) for place, kind in (team.live if team else {}).items())]):
         for resumer in rules.flagged(arguments) + rules.approvals(nodes):
             raise resumer.refusal(what)
-    _refuse_duplicates(
-        {
-            **{name: arguments.get(name) for name in ("toolsets", "capabilities")},
-            **{f"agent_params[{name!r}]": params.get(name) for name in ("tools", "toolsets", "capabilities")},
-        }
-    )
+    extras = {f"agent_params[{name!r}]": params.get(name) for name in ("tools", "toolsets", "capabilities")}
+    extras["capabilities"] = arguments.get("capabilities")
+    if team:
+        _refuse_team_duplicates(team, team.plan, "", extras)
+    else:
+        _refuse_duplicates({"toolsets": arguments.get("toolsets"), **extras}, {})
     return nodes
 
 
-def _refuse_duplicates(lists: Mapping[str, Any]) -> None:
-    places: dict[str, str] = {}
+def team_of(arguments: Mapping[str, Any]) -> Compiled:
+    """Compile a task as the root of its team."""
+    given = {
+        "toolsets": list(arguments.get("toolsets") or ()),
+        "subagents": arguments.get("subagents"),
+        "resources": arguments.get("agent_resources"),
+        "max_concurrent_subagents": arguments.get("max_concurrent_subagents"),
+    }
+    return compile_team(AgentDefinition(**{name: value for name, value in given.items() if value is not None}))  # type: ignore[arg-type]
+
+
+def _refuse_team_duplicates(team: Compiled, plan: Definition, at: str, extras: Mapping[str, Any]) -> None:
+    def toolset(item: str | Live) -> Any:
+        if isinstance(item, Live):
+            return team.live[item.live]
+        return team.live.get(place(at, "resources", item)) or team.live[place("", "resources", item)]
+
+    children = {PREFIX + name: place(at, "subagents", name) for name in plan.subagents}
+    _refuse_duplicates({f"{at}toolsets": [toolset(item) for item in plan.toolsets], **extras}, children)
+    for name, child in plan.subagents.items():
+        if isinstance(child, Child):
+            _refuse_team_duplicates(team, child.plan, f"{place(at, 'subagents', name)}.", {})
+
+
+def _refuse_duplicates(lists: Mapping[str, Any], places: dict[str, str]) -> None:
     budget = iter(range(10 * MAX_NODES))  # A part that is used many times over is looked at each time.
     for argument, items in lists.items():
         for index, item in enumerate(items or ()):
-            place = f"{argument}[{index}]"
+            here = f"{argument}[{index}]"
             is_function = argument == "agent_params['tools']" and inspect.isroutine(item)
             for name in [item.__name__] if is_function else _names(item, budget):
                 if name in places:
                     raise AgentConfigError(
-                        f"two tools are named {name!r}, in {places[name]} and {place}. "
+                        f"two tools are named {name!r}, in {places[name]} and {here}. "
                         "Rename one, or give its toolset a prefix with .prefixed('name')."
                     )
-                places[name] = place
+                places[name] = here
 
 
 def _names(node: Any, budget: Iterator[int]) -> Iterator[str]:

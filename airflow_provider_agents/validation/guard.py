@@ -34,8 +34,10 @@ class Guard:
                         "the task cannot see it. List the toolset in toolsets, or give the finished path."
                     )
                 )
+        if recipe.checkpoint:
+            return
         call = running_call.get()
-        origin = f"of an agent inside the tool {call.name!r}" if call else "from a factory or a custom toolset"
+        origin = f"of an agent inside the tool {call.name!r}" if call else "of this task"
         self._found(f"the sandbox ({type(recipe.backend).__name__}) {origin}", lasts_the_run=not call)
 
     def refuse(self, resumers: Sequence[rules.Resumer]) -> None:

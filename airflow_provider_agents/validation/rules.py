@@ -11,7 +11,7 @@ from pydantic_ai.capabilities import AbstractCapability, CombinedCapability, Loc
 from pydantic_ai.toolsets import ApprovalRequiredToolset
 
 from airflow_provider_agents.errors import AgentConfigError
-from airflow_provider_agents.sandbox.toolset import SandboxToolset
+from airflow_provider_agents.sandbox.toolset import SandboxToolset, recipe_of
 
 LASTING_WORKSPACES = ("local", "ssh")
 _LASTING_CAPABILITIES = {kind.get_workspace for kind in (AbstractCapability, CombinedCapability, WrapperCapability)}
@@ -26,7 +26,7 @@ class Resumer:
     def refusal(self, what: str) -> AgentConfigError:
         return AgentConfigError(
             f"{self.name} cannot be used with {what}: {self.harm}. "
-            f"{self.way_out}, or move the sandbox work into its own task."
+            f"{self.way_out}, move the sandbox work into its own task, or pass checkpoint=True to SandboxToolset."
         )
 
 
@@ -37,6 +37,7 @@ FLAGS = {
     ),
 }
 APPROVAL = Resumer("a tool that needs approval", "its files would be gone when the answer comes", "Drop the approval")
+LONG_JOB = Resumer("a long external job", "its files would be gone when the task resumes", "Raise free_worker_after")
 
 
 def flagged(arguments: Mapping[str, Any]) -> list[Resumer]:
@@ -55,7 +56,8 @@ def fleeting(nodes: Iterable[tuple[Any, str]]) -> list[str]:
     """Name each node whose files end with the run."""
     found = []
     for node, path in nodes:
-        if isinstance(node, SandboxToolset):
+        described = isinstance(node, type) and issubclass(node, SandboxToolset)
+        if described or (isinstance(node, SandboxToolset) and not recipe_of(node).checkpoint):
             found.append(f"the sandbox at {path}")
         elif isinstance(node, AbstractCapability) and not _lasts(node):
             found.append(f"the sandbox of {type(node).__name__} at {path}")

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 
+from airflow_provider_agents.journal.budget import Budget
 from airflow_provider_agents.journal.capability import JournalCapability
 from airflow_provider_agents.journal.journal import Attempt, Journal
 from airflow_provider_agents.journal.report import Report
@@ -12,13 +13,17 @@ from tests.support.agents import Log
 conformance = pytest.importorskip("pydantic_ai.durable_exec.conformance", reason="needs pydantic-ai 2.82: NEXT=1")
 
 
+def scope_of(journal):
+    return Scope(journal, Report(Log()), Budget(journal, None))
+
+
 class Engine:
     """The suite builds an agent once and runs it again, where a retry builds a new one, so this resets the scope."""
 
     name = "Airflow"
 
     def durability(self):
-        self.scope = Scope(Journal(MemoryStore(), Attempt(1, 0, True), str), Report(Log()))
+        self.scope = scope_of(Journal(MemoryStore(), Attempt(1, 0, True), str))
         self.capability = JournalCapability(self.scope)
         return self.capability
 
@@ -35,7 +40,7 @@ class Engine:
     async def _try(self, store, number):
         journal = Journal(store, Attempt(number, 0, True), str)
         await journal.open()
-        vars(self.scope).update(vars(Scope(journal, Report(Log()))))
+        vars(self.scope).update(vars(scope_of(journal)))
         try:
             output = (await self.agent.run(self.prompt)).output
         except Exception as error:

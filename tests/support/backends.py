@@ -49,9 +49,12 @@ def docker_backend(engine):
 @pytest.fixture
 def harness_backend(engine, tmp_path, monkeypatch):
     container = pytest.importorskip("pydantic_ai_harness.docker_container", reason="It pins an older pydantic-ai.")
-    executable(tmp_path / "docker", "podman")
+    settings = (f"{name}={value}" for name, value in os.environ.items() if name.startswith("CONTAINERS_"))
+    executable(tmp_path / "docker", f"env {' '.join(settings)} podman")
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    return HarnessSandboxBackend(container.DockerContainer(image=IMAGE, allow_internet_access=False))
+    return HarnessSandboxBackend(
+        container.DockerContainer(image=IMAGE, allow_internet_access=False, docker_args=["--pull=never"])
+    )
 
 
 @pytest.fixture

@@ -108,11 +108,14 @@ class LocalSandboxBackend(SandboxBackend):
 
 @dataclass
 class BubblewrapWorkspace(StreamingWorkspace):
-    """The worker never opens a path in the workspace: file operations are commands too, so links lead nowhere."""
+    """File operations are commands too, so links lead nowhere outside."""
 
     folder: Path
     command: Sequence[str]
     env: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        self.local_folder = self.folder / "workspace"
 
     @property
     def ref(self) -> WorkspaceRef:

@@ -151,7 +151,7 @@ class ModalWorkspace(remote.RemoteWorkspace):
             chunks = aiter(pipe)
             while True:
                 # A background process can hold the pipe open long after the command has ended.
-                reading = asyncio.ensure_future(anext(chunks, None))
+                reading: asyncio.Future[Any] = asyncio.ensure_future(anext(chunks, None))
                 try:
                     await asyncio.wait([reading, ended], return_when=asyncio.FIRST_COMPLETED)
                     await asyncio.wait([reading], timeout=_QUIET_SECONDS)

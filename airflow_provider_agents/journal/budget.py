@@ -1,0 +1,39 @@
+"""A task's limits, held against what all its agents spent over all its tries."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic_ai import UsageLimits
+
+from airflow_provider_agents.journal.entries import Usage
+from airflow_provider_agents.journal.journal import Journal
+
+
+class Budget:
+    def __init__(self, journal: Journal, limits: UsageLimits | None) -> None:
+        self._journal, self._limits = journal, limits
+        self._in_flight: Counter[str] = Counter()
+
+    @contextmanager
+    def spending(self, kind: str) -> Iterator[None]:
+        """Admit a live step, and count it until it is recorded, so that parallel ones cannot all take the last."""
+        if self._limits:
+            ahead = Usage(requests=self._in_flight["model"], tool_calls=self._in_flight["tool"] + 1)
+            usage = (self._journal.spent + ahead).as_run_usage()
+            if kind == "model":
+                self._limits.check_before_request(usage)
+            elif kind == "tool":
+                self._limits.check_before_tool_call(usage)
+        self._in_flight[kind] += 1
+        try:
+            yield
+        finally:
+            self._in_flight[kind] -= 1
+
+    def check(self) -> None:
+        if self._limits:
+            self._limits.check_tokens(usage := self._journal.spent.as_run_usage())
+            self._limits.check_cost(usage, warn_if_cost_unavailable=False)

@@ -1,0 +1,1 @@
+"""Workspaces that are saved with each journal step."""

@@ -1,0 +1,135 @@
+"""A sandbox whose files are those that the journal says, whichever process made them."""
+
+from __future__ import annotations
+
+import asyncio
+import stat
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic_ai.workspaces import WorkspaceBackend
+
+from airflow_provider_agents.errors import AgentConfigError, SandboxError, SandboxTerminalError
+from airflow_provider_agents.journal import chain
+from airflow_provider_agents.journal.calls import running_call
+from airflow_provider_agents.journal.entries import Entry
+from airflow_provider_agents.journal.journal import Journal
+from airflow_provider_agents.journal.tools import pending_step
+from airflow_provider_agents.sandbox import transfer
+from airflow_provider_agents.sandbox.checkpoints import changes
+from airflow_provider_agents.sandbox.checkpoints.mirror import Mirror
+from airflow_provider_agents.sandbox.checkpoints.objects import Objects
+from airflow_provider_agents.sandbox.checkpoints.options import Checkpoint, OverLimit
+from airflow_provider_agents.sandbox.checkpoints.snapshot import Snapshot
+from airflow_provider_agents.sandbox.ledger import Ledger
+from airflow_provider_agents.sandbox.sandbox import Recipe, Sandbox
+from airflow_provider_agents.sandbox.streams import streaming
+
+
+class CheckpointedSandbox(Sandbox):
+    def __init__(self, recipe: Recipe, ledger: Ledger, name: str, journal: Journal, objects: Objects) -> None:
+        super().__init__(recipe, ledger)
+        self.name = name
+        self.turn = asyncio.Lock()
+        """Held from the start of a call until its step is recorded, so that the journal's order is the files'."""
+        self._journal, self._objects = journal, objects
+        self._mirror: Mirror
+        self._wanted: str | None = None
+        self._clean = False
+
+    @property
+    def head(self) -> str | None:
+        return chain.head(self._journal, self.name)
+
+    async def call(self, work: Callable[[], Awaitable[Any]], *, writes: bool) -> Any:
+        if not running_call.get():
+            raise AgentConfigError("the tools of a sandbox with checkpoint=True cannot be declared durable=False.")
+        step = pending_step.get()
+        if self not in step.state:
+            step.state[self] = await step.until_recorded.enter_async_context(self.turn)
+        before, self._wanted = step.checkpoints.get(self.name) or (self.head, self.head)
+        if self._workspace and not self.failure and not (self._clean and self._mirror.snapshot.id == self._wanted):
+            await self.close()  # It holds the work of a call that was cut off, undone or withdrawn.
+            self._workspace = self.failure = None
+        async with self.use():
+            before = before or self._mirror.snapshot.id
+        assert before is not None
+        step.checkpoints[self.name] = before, self._mirror.snapshot.id or before
+        self._clean = not writes
+        try:
+            result, error = await work(), None
+        except SandboxTerminalError:
+            raise
+        except SandboxError as mistake:
+            result, error = None, mistake
+        if writes:
+            await self._save()
+            step.checkpoints[self.name] = before, self._mirror.snapshot.id or before
+        if error:
+            raise error
+        return result
+
+    async def changes(self) -> str:
+        """Describe the workspace against its staged inputs."""
+        if (staged := self._journal.find(self._staging)) is None:
+            return ""
+        before, after = await self._load(staged.checkpoints[self.name][1]), await self._load(self.head)
+        return await asyncio.to_thread(changes.describe, before, after)
+
+    async def export_problems(self) -> str:
+        files = (await self._load(self.head)).files if self.recipe.exports else {}
+        problems = [f"./{name} does not exist" for name in self.recipe.exports if name not in files and name != "."]
+        for name in self.recipe.exports:
+            odd = (p for p in _under(name, files) if not (stat.S_ISREG(files[p].mode) or stat.S_ISDIR(files[p].mode)))
+            problems += [f"./{path!a} is not a regular file or a folder" for path in odd][:10]
+        return "\n".join(problems)
+
+    async def copy_out(self, batch: transfer.Export, name: str, destination: Any) -> None:
+        """Copy from the checkpoint, which is what a reviewer saw, and needs no sandbox."""
+        snapshot = await self._load(self.head)
+
+        def copy() -> None:
+            for path in snapshot.in_reading_order(_under(name, snapshot.files)):
+                inside = path if name == "." else path.removeprefix(name)
+                final = destination.joinpath(*filter(None, inside.split("/")))
+                batch.add(snapshot.read(path) if stat.S_ISREG(snapshot.files[path].mode) else None, final)
+
+        await asyncio.to_thread(copy)
+
+    async def _fill(self, workspace: WorkspaceBackend) -> None:
+        options = self.recipe.checkpoint or Checkpoint()
+        self._mirror = Mirror(streaming(workspace), await self._load(self._wanted), options)
+        if self._wanted:
+            await self._mirror.restore()
+        else:
+            await super()._fill(workspace)
+            await self._mirror.save()
+            staged = {self.name: (None, self._mirror.snapshot.id or "")}
+            await self._journal.append(Entry(kind="operation", step=self._staging, label="staging", checkpoints=staged))
+        self._clean = True
+
+    async def _save(self) -> None:
+        try:
+            await self._mirror.save()
+        except OverLimit as limit:
+            raise SandboxError(
+                f"The call ran, and its changes to files were undone: the working directory cannot be saved, since "
+                f"{limit}. Keep bulky files in /tmp."
+            ) from None
+        except Exception as error:
+            self.failure = SandboxTerminalError(f"Could not save a checkpoint: {type(error).__name__}: {error}")
+            raise self.failure from error
+        self._clean = True
+
+    async def _load(self, checkpoint: str | None) -> Snapshot:
+        if self._workspace and self._mirror.snapshot.id == checkpoint:
+            return self._mirror.snapshot
+        return await asyncio.to_thread(Snapshot.load, self._objects, checkpoint)
+
+    @property
+    def _staging(self) -> str:
+        return f"staged:{self.name}"
+
+
+def _under(name: str, files: dict[str, Any]) -> list[str]:
+    return [path for path in files if name in (".", path) or path.startswith(f"{name}/")]

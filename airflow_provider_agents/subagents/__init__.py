@@ -1,0 +1,1 @@
+"""Teams of agents: how they are declared, compiled, given resources, and called."""

@@ -1,0 +1,98 @@
+"""A call of an external agent, as journal steps."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from airflow_provider_agents.errors import Pause
+from airflow_provider_agents.journal.entries import Entry
+from airflow_provider_agents.journal.scope import Scope
+from airflow_provider_agents.journal.values import pack, unpack
+from airflow_provider_agents.subagents.setups import SubagentRequest, SubagentResult, SubagentSetup
+
+_CANCEL_SECONDS = 20
+
+
+class Sleeping(Pause):
+    """Nothing can go on until an external job is polled again."""
+
+    def __init__(self, until: datetime) -> None:
+        self.until = until
+
+
+async def call(scope: Scope, setup: SubagentSetup, request: SubagentRequest) -> SubagentResult:
+    async def work(entry: Entry) -> dict[str, Any]:
+        return _fill(entry, scope, await setup.call(request))
+
+    return _result(await scope.take(scope.entry("operation", "reply", "the reply"), work))
+
+
+async def poll(
+    scope: Scope,
+    setup: SubagentSetup,
+    request: SubagentRequest,
+    *,
+    may_pause: Callable[[], bool],
+    abandoned: Callable[[], bool],
+) -> SubagentResult:
+    journal = scope.journal
+
+    async def submit(entry: Entry) -> dict[str, Any]:
+        tried = any(e.kind == "intent" and e.scope == scope.path for e in journal.entries)
+        await journal.append(scope.entry("intent", "intent", "the intent to submit a job"), verify=True)
+        if tried and await setup.status(request) != "unknown":
+            return {"job": "an earlier try had submitted it"}
+        if isinstance(job := await setup.submit(request), SubagentResult):
+            return _fill(entry, scope, job)
+        entry.data = job
+        return {"job": job}
+
+    async def wait(entry: Entry) -> dict[str, Any]:
+        deadline = submitted.at + timedelta(seconds=setup.timeout)
+        while (status := await setup.status(request)) == "running" and (now := datetime.now(UTC)) < deadline:
+            age = (now - submitted.at).total_seconds()
+            if age >= setup.free_worker_after and may_pause():
+                # Each wake costs a start of the task, so wakes grow rarer as the job grows older.
+                pause = max(setup.poll_interval, setup.free_worker_after, min(age / 4, 900))
+                raise Sleeping(min(now + timedelta(seconds=pause), deadline))
+            await asyncio.sleep(min(setup.poll_interval, (deadline - now).total_seconds()))
+        if status == "finished":
+            return _fill(entry, scope, await setup.fetch(request))
+        if status == "running":
+            await _cancel(scope, setup, request)
+        late = f"The job had not finished after {setup.timeout:g} s, and was cancelled."
+        forgot = "The service accepted the job and no longer knows it. It may have taken effect."
+        return _fill(entry, scope, SubagentResult(False, error_message=late if status == "running" else forgot))
+
+    try:
+        submitted = await scope.take(scope.entry("operation", "submit", "the submission"), submit)
+        if isinstance(submitted.data, dict):
+            return _result(submitted)
+        request = replace(request, job_id=submitted.data)
+        return _result(await scope.take(scope.entry("operation", "reply", "the reply"), wait))
+    except asyncio.CancelledError:
+        if abandoned():  # When the try is stopped instead, the job goes on for the next one to collect.
+            await _cancel(scope, setup, request)
+        raise
+
+
+async def _cancel(scope: Scope, setup: SubagentSetup, request: SubagentRequest) -> None:
+    try:
+        await asyncio.wait_for(setup.cancel(request), _CANCEL_SECONDS)
+    except Exception as error:
+        scope.report.log.warning("Could not cancel job %s of %s: %r", request.call_id, scope.agent, error)
+
+
+def _fill(entry: Entry, scope: Scope, value: Any) -> dict[str, Any]:
+    result = value if isinstance(value, SubagentResult) else SubagentResult(True, value)
+    data: dict[str, Any] = pack(vars(result), scope.journal.mask)
+    entry.data = data
+    return data
+
+
+def _result(entry: Entry) -> SubagentResult:
+    return SubagentResult(**unpack(entry.data))
