@@ -67,7 +67,7 @@ def check_arguments(arguments: Mapping[str, Any]) -> list[tuple[Any, str]]:
     has_team = any(arguments.get(name) for name in TEAM) or any(isinstance(t, str) for t in roots.get("toolsets", ()))
     team = team_of(arguments) if has_team else None
     nodes = walk(roots | (team.live if team else {}))
-    for what in rules.fleeting([*nodes, *((kind, place) for place, kind in (team.live if team else {}).items())]):
+    for what in rules.fleeting([*nodes, *((kind, at) for at, kind in (team.live if team else {}).items())]):
         for resumer in rules.flagged(arguments) + rules.approvals(nodes):
             raise resumer.refusal(what)
     extras = {f"agent_params[{name!r}]": params.get(name) for name in ("tools", "toolsets", "capabilities")}

@@ -8,33 +8,10 @@ from hypothesis import strategies as st
 from pydantic_ai import FunctionToolset, ModelRetry, Tool
 
 from airflow_provider_agents.testing import ScriptedModel, approve, call, request_changes
-from airflow_provider_agents.testing.task import Instance, MemoryStore
-from tests.support.agents import agent, entries
+from airflow_provider_agents.testing.task import Instance
+from tests.support.agents import DyingStore, agent
 
 CALLS = st.lists(st.sampled_from(["plain", "plain", "picky", "gated"]), min_size=1, max_size=3)
-
-
-class DyingStore(MemoryStore):
-    """Dies at one write, just before or just after it lands, and notes what was recorded by then."""
-
-    def __init__(self, fatal, lands):
-        super().__init__()
-        self.fatal, self.lands, self.writes, self.recorded = fatal, lands, 0, None
-
-    def set(self, key, value):
-        self._write(super().set, key, value)
-
-    def delete(self, key):
-        self._write(super().delete, key)
-
-    def _write(self, write, *args):
-        self.check()
-        self.writes += 1
-        if self.writes != self.fatal or self.lands:
-            write(*args)
-        if self.writes == self.fatal:
-            self.crashed, self.recorded = True, entries(self)
-            self.check()
 
 
 def play(replies, options, store):

@@ -7,7 +7,7 @@ from airflow.providers.agents import AgentOperator, LocalSandboxBackend, Sandbox
 from pydantic_ai import FunctionToolset, Tool
 
 from airflow_provider_agents.journal.entries import Entry, unseal
-from airflow_provider_agents.testing.task import Instance
+from airflow_provider_agents.testing.task import Instance, MemoryStore
 
 
 def agent(**arguments):
@@ -58,3 +58,26 @@ def clear(instance: Instance):
 def entries(store):
     steps = [unseal(Entry, json.loads(text), key) for key, text in store.values.items() if "/step/" in key]
     return sorted(steps, key=lambda entry: entry.index)
+
+
+class DyingStore(MemoryStore):
+    """Dies at one write, just before or just after it lands, and notes what was recorded by then."""
+
+    def __init__(self, fatal, lands):
+        super().__init__()
+        self.fatal, self.lands, self.writes, self.recorded = fatal, lands, 0, None
+
+    def set(self, key, value):
+        self.write(super().set, key, value)
+
+    def delete(self, key):
+        self.write(super().delete, key)
+
+    def write(self, write, *args):
+        self.check()
+        self.writes += 1
+        if self.writes != self.fatal or self.lands:
+            write(*args)
+        if self.writes == self.fatal:
+            self.crashed, self.recorded = True, entries(self)
+            self.check()

@@ -10,6 +10,7 @@ from airflow.providers.agents import (
     DockerSandboxBackend,
     HarnessSandboxBackend,
     LocalSandboxBackend,
+    ModalSandboxBackend,
     SandboxToolset,
     SbxSandboxBackend,
 )
@@ -87,3 +88,8 @@ def modal(modal_server, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_MODAL_DEFAULT", json.dumps(connection))
     modal_server.faults.clear()
     return modal_server
+
+
+@pytest.fixture
+def modal_backend(modal):
+    return ModalSandboxBackend()

@@ -123,7 +123,7 @@ ROUTES = {
 def assert_refused(build, flag, where):
     with pytest.raises(AgentConfigError) as caught:
         build()
-    for fact in ("Task 'work'", f"{flag}=True cannot", where, f"Drop {flag}=True", "into its own task"):
+    for fact in ("Task 'work'", f"{flag}=True cannot", where, f"Drop {flag}=True", "its own task", "checkpoint=True"):
         assert fact in str(caught.value)
 
 

@@ -1,0 +1,144 @@
+import asyncio
+import json
+
+import pytest
+from airflow.providers.agents import A2ASubagent, ResourceDescriptor, current_team
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_provider_agents.testing import ScriptedModel, call, run_task
+from airflow_provider_agents.testing.task import Instance
+from tests.support import a2a_server
+from tests.support.agents import agent, clear, sandbox
+from tests.support.teams import EVENTS, Echo, Jobs
+
+
+def instance_of(descriptor, given="Go.", **arguments):
+    asked = call("subagent_far", **given if isinstance(given, dict) else {"input": given})
+    model = ScriptedModel(asked, lambda turn: json.dumps(turn.results[0]))
+    return Instance(agent(subagents={"far": descriptor}, **arguments), model)
+
+
+def outcome(instance):
+    result = json.loads(instance.finish().output)
+    return result["result"] if result["success"] else f"failed: {result['error_message']}"
+
+
+def test_an_answer_is_recorded_and_an_exception_is_a_failed_result():
+    instance = instance_of(ResourceDescriptor(Echo), durable=True)
+    instance.store.crash_at = [2]
+    assert (outcome(instance), len(EVENTS)) == ("Go.", 1)
+    assert instance.model.requests[0].tools[0].description == "Repeats."
+    assert outcome(instance_of(ResourceDescriptor(Echo), "raise")) == "failed: ValueError: No."
+
+
+def test_ids_are_the_same_on_every_try_and_differ_between_instances_and_fresh_starts():
+    first, mapped = (instance_of(ResourceDescriptor(Echo)) for _ in range(2))
+    first.store.crash_at, mapped.run_id, mapped.map_index = [2], first.run_id, 1
+    first.finish()
+    mapped.finish()
+    clear(first).finish()
+    ids = [(request.session_id, request.call_id) for request in EVENTS]
+    assert (ids[0], len({name for pair in ids for name in pair})) == (ids[1], 6)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [("Go.", "job-1"), ("fail", "failed: It failed."), ("forget", "failed: The service accepted the job and no")],
+)
+def test_a_job_is_submitted_once_and_polled_to_its_end(given, expected):
+    assert outcome(instance_of(ResourceDescriptor(Jobs), given)).startswith(expected)
+    assert EVENTS == ["submit"]
+
+
+@pytest.mark.parametrize("durable", [True, False])
+@pytest.mark.parametrize("accepted", [True, False])
+def test_after_a_crash_a_job_is_submitted_again_only_if_it_never_started(accepted, durable):
+    def die():
+        instance.store.crashed = True
+        if not accepted:
+            raise ConnectionError
+
+    instance = instance_of(ResourceDescriptor(Jobs), durable=durable)
+    Jobs.on_submit.append(die)
+    assert json.loads(instance.finish().output)["success"]
+    assert EVENTS == ["submit"] * (1 if accepted else 2)
+
+
+def test_a_job_past_its_deadline_is_cancelled():
+    late = outcome(instance_of(ResourceDescriptor(Jobs, polls=10**6, timeout=0.2)))
+    assert ("not finished after 0.2 s" in late, EVENTS) == (True, ["submit", "cancel"])
+
+
+@pytest.mark.parametrize("toolsets", [[], [sandbox()], [sandbox(checkpoint=True)]])
+def test_a_long_wait_frees_the_worker_unless_a_plain_sandbox_would_be_lost(toolsets):
+    instance = instance_of(ResourceDescriptor(Jobs, polls=5, free_worker_after=0.001), toolsets=toolsets)
+    assert (outcome(instance), EVENTS, len(instance.model.requests)) == ("job-1", ["submit"], 2)
+    assert bool(instance.run.deferrals) == (not toolsets or toolsets[0]._recipe.checkpoint is not None)
+
+
+def test_cancelling_a_call_cancels_its_job():
+    async def impatient():
+        job = current_team().submit("far", "Go.")
+        await asyncio.sleep(0.2)
+        job.cancel()
+
+    task = agent(subagents={"far": ResourceDescriptor(Jobs, polls=10**6)}, agent_params={"tools": [impatient]})
+    run_task(task, ScriptedModel(call("impatient"), "done"))
+    assert EVENTS == ["submit", "cancel"]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with a2a_server.serving() as server:
+        connection = {"conn_type": "http", "host": server.url, "password": "a2a-token"}
+        monkeypatch.setenv("AIRFLOW_CONN_FAR", json.dumps(connection))
+        yield server
+
+
+def a2a(**settings):
+    return ResourceDescriptor(A2ASubagent, conn_id="far", poll_interval=0.05, **settings)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("Go.", {"heard": ["Go."]}),
+        ({"city": "Oslo"}, {"heard": [{"city": "Oslo"}]}),
+        ("quick", "At once."),
+        ("fail", "failed: The agent's task ended as 'failed'. No."),
+    ],
+)
+def test_a_real_a2a_server_answers(server, given, expected):
+    settings = {"input_schema": {"type": "object"}} if isinstance(given, dict) else {}
+    assert (outcome(instance_of(a2a(**settings), given)), server.tokens) == (expected, ["Bearer a2a-token"])
+
+
+def test_an_a2a_server_that_accepted_a_job_just_before_the_worker_died_holds_one(server):
+    instance = instance_of(a2a(), durable=True)
+    server.on_job = lambda: setattr(instance.store, "crashed", True)
+    assert (outcome(instance), instance.run.tries, len(server.jobs)) == ({"heard": ["Go."]}, 2, 1)
+
+
+def test_a_late_a2a_task_is_cancelled(server):
+    assert "was cancelled" in outcome(instance_of(a2a(timeout=0.3), "slow"))
+    assert server.cancelled == 1
+
+
+def test_reusing_a_session_id_continues_the_conversation(server):
+    async def converse():
+        team = current_team()
+        await (first := team.submit("far", "One."))
+        again, fresh = team.submit("far", "Two.", session_id=first.session_id), team.submit("far", "Three.")
+        return [done.result["heard"] for done in await team.gather(again, fresh)]
+
+    model = ScriptedModel(call("converse"), "done")
+    run_task(agent(subagents={"far": a2a()}, agent_params={"tools": [converse]}), model)
+    assert model.requests[-1].results == [[["One.", "Two."], ["Three."]]]
+
+
+def test_the_token_does_not_follow_an_agent_card_to_another_server(server):
+    with a2a_server.serving() as other:
+        server.card.supported_interfaces[0].url = f"{other.url}/rpc"
+        with pytest.raises(AirflowFailException, match="token goes nowhere else"):
+            outcome(instance_of(a2a()))
+        assert other.jobs == []
