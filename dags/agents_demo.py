@@ -1,16 +1,19 @@
 """An agent analyses a CSV file in a sandbox, and hands a report and a typed result to the next task.
 
+Its first try fails midway on purpose. The second replays the steps so far, and goes on with the same files.
 The orders are synthetic. The model is a script, not an LLM, unless AIRFLOW_CONN_DEMO_LLM holds a connection.
 """
 
 import json
 import os
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 from airflow.providers.agents import AgentOperator, LocalSandboxBackend, SandboxToolset
-from airflow.sdk import dag, task
+from airflow.sdk import dag, get_current_context, task
 from pydantic import BaseModel
+from pydantic_ai.capabilities import Hooks
 
 from airflow_provider_agents.testing import ScriptedModel, call
 
@@ -51,6 +54,12 @@ if "AIRFLOW_CONN_DEMO_LLM" not in os.environ:
     ).serve("demo_llm")
 
 
+async def fail_midway(ctx, request):
+    if ctx.run_step == 3 and get_current_context()["ti"].try_number == 1:
+        raise ConnectionError("The demo's first try fails on purpose.")
+    return request
+
+
 @dag
 def agents_demo():
     analyse = AgentOperator(
@@ -63,8 +72,13 @@ def agents_demo():
                 LocalSandboxBackend(mounts=[sys.prefix]),
                 inputs={"orders.csv": ORDERS},
                 exports={"report.md": f"{REPORTS}/{{{{ run_id }}}}/report.md"},
+                checkpoint=True,
             )
         ],
+        capabilities=[Hooks(before_model_request=fail_midway)],
+        durable=True,
+        retries=1,
+        retry_delay=timedelta(),
     )
 
     @task

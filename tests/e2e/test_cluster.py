@@ -1,5 +1,6 @@
 """A real scheduler, Dag processor and API server."""
 
+import json
 import time
 
 import pytest
@@ -49,6 +50,7 @@ def test_sigterm_stops_the_run_and_destroys_its_sandbox(airflow, killed):
 
 def test_clean_removes_what_a_killed_last_try_left_and_spares_a_live_task(airflow, killed):
     killed.reaches("last_try", "failed")
+    killed.reaches("clearable", "failed")
     live = airflow.trigger("live")
     (used,) = until(lambda: sandboxes(airflow, "live"), "the live task's sandbox")
     (orphan,) = sandboxes(airflow, "last_try")
@@ -58,6 +60,12 @@ def test_clean_removes_what_a_killed_last_try_left_and_spares_a_live_task(airflo
     assert (orphan.exists(), used.exists()) == (False, True)
     (used / "workspace/go").touch()
     live.reaches("live", "success")
+
+    owners = [json.loads(path.read_text()) for path in airflow.home.glob("agents/checkpoints/*/*/owner.json")]
+    assert [owner["task_id"] for owner in owners] == ["clearable"]
+    killed.clear("clearable")
+    killed.reaches("clearable", "success")
+    assert "Replayed tool 'run_command'" in killed.log("clearable")
 
 
 def test_typed_output_arrives_typed(airflow):

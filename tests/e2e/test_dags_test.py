@@ -1,11 +1,14 @@
 """What a user sees with `airflow dags test`."""
 
 import json
+import os
 import re
 
 import pytest
+from grpclib import GRPCError, Status
 
 from tests.support.airflow import ROOT, until
+from tests.support.backends import IMAGE
 from tests.support.typed import TYPED
 
 pytestmark = pytest.mark.xdist_group("dags test")
@@ -13,7 +16,9 @@ pytestmark = pytest.mark.xdist_group("dags test")
 
 @pytest.fixture(scope="module")
 def airflow(new_airflow):
-    return new_airflow("retries.py", "typed.py", *(path for path in (ROOT / "dags").glob("[a-z]*")))
+    return new_airflow(
+        "retries.py", "typed.py", "teams.py", "modal_retry.py", *(path for path in (ROOT / "dags").glob("[a-z]*"))
+    )
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +57,12 @@ def test_typed_output_arrives_typed(airflow):
     assert airflow.facts("typed") == [TYPED]
 
 
-def test_the_demo_hands_on_a_report_and_a_finding(airflow):
+def test_the_demo_fails_once_and_then_hands_on_a_report_and_a_finding(airflow):
     printed = airflow.run("dags", "test", "agents_demo").stdout
     assert "Revenue fell most in the west: -64.5%." in printed
     assert "| west | -64.5% |" in printed
+    assert all(text in printed for text in ("fails on purpose", "and replayed 4 in"))
+    assert list((airflow.home / "agents/checkpoints").iterdir()) == []
 
 
 def test_the_review_example_is_answered_from_a_second_terminal(airflow):
@@ -83,3 +90,54 @@ def test_the_review_example_is_answered_from_a_second_terminal(airflow):
 def test_airflow_discovers_the_provider_and_its_connection_form(airflow):
     assert "airflow-provider-agents" in airflow.run("providers", "list", "-o", "plain").stdout
     assert "extra__agents_llm__model" in airflow.run("providers", "widgets", "-o", "plain").stdout
+
+
+@pytest.fixture(scope="module")
+def team(airflow):
+    with airflow.started("dags", "test", "teams") as process:
+        until(lambda: airflow.facts("questions") or process.poll() is not None, "the question")
+        airflow.run("agents", "answer", *airflow.facts("questions"), "--approve")
+        process.wait(200)
+    return airflow.facts("team outputs")[0] | {"log": process.log.read_text()}
+
+
+def test_a_grandchild_looks_up_asks_and_refunds_once_though_the_task_dies(airflow, team):
+    assert (team["refund"][0], len(airflow.facts("refunder"))) == ('"refunded 1"', 2)
+    assert [len(airflow.facts(name)) for name in ("lookups", "questions", "refunds")] == [1, 1, 1]
+
+
+def test_a_teams_usage_is_counted_once_and_limited(airflow, team):
+    assert (team["counted"][1]["input_tokens"], len(airflow.facts("counted")), team["mapped"]) == (110, 2, ["ok"])
+    assert "Exceeded the input_tokens_limit of 50" in team["log"]
+
+
+def test_a_child_that_hangs_gives_its_parent_a_failed_result(team):
+    assert team["hanging"][0].startswith("It did not finish in 2 s")
+
+
+def test_a_long_external_job_defers_the_task_and_is_submitted_once(airflow, team):
+    assert (team["deferred"][0], len(airflow.facts("jobs"))) == ("collected", 1)
+    assert "Pausing task as DEFERRED" in team["log"]
+
+
+def test_the_team_example_is_the_same_in_python_and_yaml(airflow):
+    printed = airflow.run("dags", "test", "agents_team").stdout
+    assert re.search(r"^(Revenue of the west: [\d.]+ Revenue of the north: [\d.]+)\n\1\n.* equal: True$", printed, re.M)
+
+
+def test_airflow_retries_when_modal_has_no_capacity(airflow, modal):
+    modal.faults["SandboxCreateV2"] = [GRPCError(Status.RESOURCE_EXHAUSTED, "No capacity")]
+    settings = {name: os.environ[name] for name in ("MODAL_SERVER_URL", "AIRFLOW_CONN_MODAL_DEFAULT")}
+    printed = airflow.run("dags", "test", "modal_retry", **settings).stdout
+    assert "SandboxTerminalError: Could not create a Modal sandbox" in printed
+    assert ([ran["stdout"] for (ran,) in airflow.facts("modal")], modal.alive()) == (["hi\n"], [])
+
+
+def test_the_demo_runs_in_a_container_by_changing_one_line(airflow, engine):
+    source = (ROOT / "dags/agents_demo.py").read_text().replace("agents_demo", "in_container")
+    backend = f"__import__('airflow_provider_agents').DockerSandboxBackend(image={IMAGE!r}, base_url={engine!r})"
+    (airflow.home / "dags/in_container.py").write_text(
+        source.replace(local := "LocalSandboxBackend(mounts=[sys.prefix])", backend)
+    )
+    assert local in source
+    assert "| west | -64.5% |" in airflow.run("dags", "test", "in_container").stdout

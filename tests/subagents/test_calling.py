@@ -227,7 +227,9 @@ def test_an_edited_child_goes_live_and_so_does_the_parent_that_read_its_answer()
 def test_each_childs_sandbox_is_its_own():
     task = agent(llm_conn_id="root", subagents={n: kid(toolsets=[lambda ctx: sandbox()]) for n in ("a", "b")})
     parent = ScriptedModel(call("subagent_a", input="a"), call("subagent_b", input="b"), "done")
-    child = ScriptedModel(lambda t: call("run_command", command=f"touch {t.prompt}; ls"), lambda t: t.results[0]["stdout"])
+    child = ScriptedModel(
+        lambda t: call("run_command", command=f"touch {t.prompt}; ls"), lambda t: t.results[0]["stdout"]
+    )
     run_task(task, {"root": parent, "kid": child})
     assert [result["result"] for result in results(parent)] == ["a\n", "b\n"]
 

@@ -61,7 +61,7 @@ def test_after_a_crash_a_job_is_submitted_again_only_if_it_never_started(accepte
     instance = instance_of(ResourceDescriptor(Jobs), durable=durable)
     Jobs.on_submit.append(die)
     assert json.loads(instance.finish().output)["success"]
-    assert EVENTS == ["submit"] * (1 if accepted else 2)
+    assert ["submit"] * (1 if accepted else 2) == EVENTS
 
 
 def test_a_job_past_its_deadline_is_cancelled():

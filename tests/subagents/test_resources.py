@@ -60,7 +60,9 @@ def test_siblings_share_the_roots_toolset_which_stays_open_until_the_end(till, s
     parent = ScriptedModel(call("subagent_a", input="Go."), call("subagent_b", input="Go."), "done")
     task = agent(llm_conn_id="root", subagents={"a": child, "b": child}, resources={"till": till()})
     run_task(task, {"root": parent, "kid": ScriptedModel(call("total"), "ok")})
-    assert EVENTS == (["enter till", "total", "total", "exit till"] if shared else ["enter till", "total", "exit till"] * 2)
+    assert (
+        ["enter till", "total", "total", "exit till"] if shared else ["enter till", "total", "exit till"] * 2
+    ) == EVENTS
 
 
 def test_a_plain_function_has_no_team():

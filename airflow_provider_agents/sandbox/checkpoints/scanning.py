@@ -26,6 +26,7 @@ _TOO_LONG = OverLimit(f"it has a path of more than {MAX_PATH_BYTES} bytes")
 # What its owner may not read is opened up as it is listed, and `relock` closes it again.
 _LIST = r"""touch . && find . "$@" -printf '%y %m %T@ %s %C@ %i\0%P\0%l\0' \
     \( -type d ! -perm -500 -o -type f ! -perm -400 \) -exec chmod u+rX {} \;"""
+_READ = "tar -cf - --format=gnu --no-recursion --hard-dereference --null --no-unquote -T -"
 _RELOCK = """xargs -0r -n2 sh -c 'chmod "$1" "$2"' sh"""
 
 
@@ -80,8 +81,7 @@ class CommandScanner:
                 if member.isfile() and (content := archive.extractfile(member)):
                     consume(member.name.removeprefix("./"), content)
 
-        argv = ["tar", "-cf", "-", "--format=gnu", "--no-recursion", "--hard-dereference", "--null", "--no-unquote", "-T", "-"]
-        await read_archive(self._workspace, argv, unpack, _records(f"./{path}" for path in paths))
+        await read_archive(self._workspace, sh(_READ), unpack, _records(f"./{path}" for path in paths))
 
     async def relock(self, listing: Listing) -> None:
         if locked := sorted((path for path, found in listing.files.items() if is_locked(found[0])), reverse=True):

@@ -37,8 +37,8 @@ def agent(name, *replies, **arguments):
     return AgentOperator(**{"task_id": name, "llm_conn_id": name, "prompt": "Go.", **arguments})
 
 
-def sandboxed(name, number, **arguments):
-    toolset = SandboxToolset(LocalSandboxBackend(root=f"{os.environ['TMPDIR']}/{name}"))
+def sandboxed(name, number, checkpoint=False, **arguments):
+    toolset = SandboxToolset(LocalSandboxBackend(root=f"{os.environ['TMPDIR']}/{name}"), checkpoint=checkpoint)
     return agent(name, call("run_command", command="true"), killing(name, number), toolsets=[toolset], **arguments)
 
 
@@ -46,7 +46,8 @@ with DAG("killed", default_args={"retry_delay": timedelta()}):
     tools = [FunctionToolset([stamp])]
     agent("durable", call("stamp"), killing("durable", signal.SIGKILL), toolsets=tools, durable=True, retries=1)
     sandboxed("retried", signal.SIGKILL, retries=1)
-    sandboxed("last_try", signal.SIGKILL)
+    sandboxed("last_try", signal.SIGKILL, checkpoint=True)
+    sandboxed("clearable", signal.SIGKILL, checkpoint=True, durable=True)
     sandboxed("terminated", signal.SIGTERM)
 
 with DAG("live"):

@@ -13,7 +13,14 @@ from tests.support.agents import DyingStore, agent, sandbox
 
 NAMES = st.sampled_from(["a", "b", "d", "d/a", "'x y'"])
 # Most give another tree if they are run twice.
-VERBS = ["echo x >>{0}", "mkdir {0} || rmdir {0}", "mv {0} {1}", "ln -s {0} {1}", "chmod g=u,u=o {0}", "rm -r {0} || touch {0}"]
+VERBS = [
+    "echo x >>{0}",
+    "mkdir {0} || rmdir {0}",
+    "mv {0} {1}",
+    "ln -s {0} {1}",
+    "chmod g=u,u=o {0}",
+    "rm -r {0} || touch {0}",
+]
 OPERATIONS = st.builds(lambda verb, *names: verb.format(*names), st.sampled_from(VERBS), NAMES, NAMES)
 COMMANDS = st.lists(OPERATIONS, min_size=1, max_size=4).map("; ".join)
 TREE = "find . -mindepth 1 -printf '%y %m %P %l\\n' | sort; find . -type f -readable -exec sha256sum {} + | sort"

@@ -9,7 +9,6 @@ from airflow.providers.agents import (
     Checkpoint,
     InternalSubagent,
     LocalSandboxBackend,
-    ModalSandboxBackend,
     SandboxSpec,
     SandboxTerminalError,
     SandboxToolset,
@@ -162,7 +161,9 @@ def test_storage_grows_by_the_change_and_is_removed_on_success(storage):
 def test_checkpoints_work_on_object_storage(monkeypatch):
     attach("memory", fs=MemoryFileSystem())
     monkeypatch.setenv("AIRFLOW__AGENTS__CHECKPOINT_PATH", "memory://bucket/saved")
-    model = ScriptedModel(sh("echo 42 >a"), sh("cat a"), lambda t: f"{stdout(t)}{len(MemoryFileSystem().find('bucket/saved'))}")
+    model = ScriptedModel(
+        sh("echo 42 >a"), sh("cat a"), lambda t: f"{stdout(t)}{len(MemoryFileSystem().find('bucket/saved'))}"
+    )
     assert run_task(durable(box()), model, crash_at=2).output == "42\n4"
     assert MemoryFileSystem().find("bucket/saved") == []
 
@@ -247,7 +248,11 @@ def test_a_reviewer_sees_the_files_and_only_approved_ones_are_exported(tmp_path)
 
 def test_an_approval_does_not_carry_over_to_other_files():
     def models(*steps):
-        return {"root": ScriptedModel(sh("true"), BOTH[0], "done"), "a": ScriptedModel(*steps, "ok"), "b": ScriptedModel()}
+        return {
+            "root": ScriptedModel(sh("true"), BOTH[0], "done"),
+            "a": ScriptedModel(*steps, "ok"),
+            "b": ScriptedModel(),
+        }
 
     instance = Instance(team(enable_hitl_review=True), models())
     with pytest.raises(TaskAwaitingInput):

@@ -1,0 +1,82 @@
+"""Checkpoints of a local sandbox, stored on the same disk. The files are random bytes, and the small ones 1 KB."""
+
+import asyncio
+import multiprocessing
+import os
+import resource
+import shutil
+import statistics
+import subprocess
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+from airflow.providers.agents import Checkpoint, LocalSandboxBackend, SandboxSpec
+
+from airflow_provider_agents.sandbox.checkpoints.mirror import Mirror
+from airflow_provider_agents.sandbox.checkpoints.objects import IDENTITY, Objects
+from airflow_provider_agents.sandbox.checkpoints.snapshot import Snapshot
+from tests.benchmarks.table import against, row
+
+CHANGE = 100
+
+
+async def timed(job):
+    started = time.perf_counter()
+    await job
+    return time.perf_counter() - started
+
+
+async def workspace_of(folder, name, small, megabytes):
+    workspace = await LocalSandboxBackend(root=folder).create(SandboxSpec(), name=name)
+    for n in range(small):
+        (path := workspace.local_folder / f"{n // 100}/{n}").parent.mkdir(exist_ok=True)
+        path.write_bytes(os.urandom(1024))
+    await workspace.run(f"head -c {megabytes}M /dev/urandom >big", shell=True)
+    objects = Objects(dict.fromkeys(IDENTITY, name), name, durable=True)
+    return workspace, objects, Mirror(workspace, Snapshot(objects), Checkpoint())
+
+
+async def play(folder, small):
+    workspace, objects, mirror = await workspace_of(folder, f"files-{small}", small, 200)
+    first, ours, tar, stored = await timed(mirror.save()), [], [], []
+    os.sync()
+    for _ in range(9):
+        await workspace.run(f"head -c {CHANGE} /dev/urandom >>0/0", shell=True)
+        before = objects.folder.fs.du(objects.folder.path)
+        ours.append(await timed(mirror.save()))
+        stored.append(objects.folder.fs.du(objects.folder.path) - before - CHANGE)
+        command = ["tar", "--zstd", "-cf", folder / "all.tar.zst", "-C", workspace.local_folder, "."]
+        tar.append(await timed(asyncio.to_thread(subprocess.run, command, check=True)))
+        os.sync()
+    return first, statistics.median(ours), statistics.median(tar), max(stored)
+
+
+async def save_and_restore(folder, megabytes):
+    _, objects, mirror = await workspace_of(folder, f"size-{megabytes}", 1, megabytes)
+    await mirror.save()
+    empty = await LocalSandboxBackend(root=folder).create(SandboxSpec(), name=f"copy-{megabytes}")
+    await Mirror(empty, Snapshot.load(objects, mirror.snapshot.id), Checkpoint()).restore()
+    assert (empty.local_folder / "big").stat().st_size == megabytes * 2**20
+
+
+def peak(folder, megabytes):
+    asyncio.run(save_and_restore(folder, megabytes))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def measure(folder):
+    if not shutil.which("zstd"):
+        raise SystemExit("The baseline for checkpoints needs zstd: apt-get install zstd")
+    (first, ours, tar, stored), (first_10, ours_10, _, _) = (asyncio.run(play(folder, n)) for n in (5000, 50_000))
+    yield row(
+        "Tar with zstd, to a checkpoint of one small change", tar / ours, "x", least=10, detail=against(tar, ours)
+    )
+    yield row("Stored besides the change", stored / 1024, " KB", most=16)
+    yield row(
+        "First checkpoint of 50,000 files, to 5,000", first_10 / first, "x", most=12, detail=against(first_10, first)
+    )
+    yield row("Later checkpoint of 50,000 files, to 5,000", ours_10 / ours, "x", most=12, detail=against(ours_10, ours))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as process:
+        small, large = process.map(peak, [folder] * 2, (200, 1000))
+    detail = f"{large:.0f} MB against {small:.0f} MB"
+    yield row("Peak memory to save and restore 1 GB, to 200 MB", large / small, "x", most=1.1, detail=detail)
