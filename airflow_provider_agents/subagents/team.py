@@ -25,7 +25,7 @@ class SubagentCall:
     def __init__(self, member: Member, name: str, step: str, request: SubagentRequest) -> None:
         self.session_id, self.call_id = request.session_id, request.call_id
         self._task = member.start(name, step, request)
-        self._abandon = lambda: member.crew.abandoned.append(member.scope.path_of(step))
+        self._abandoned, self._path = member.crew.abandoned, member.scope.path_of(step)
         self._cancelled = False
 
     def __await__(self) -> Generator[Any, None, SubagentResult]:
@@ -38,7 +38,7 @@ class SubagentCall:
         """Stop the child, unless it has finished. Awaiting the call then gives a failed result."""
         if not self._task.done() or (not self._task.cancelled() and isinstance(self._task.exception(), Pause)):
             self._cancelled = True
-            self._abandon()
+            self._abandoned.append(self._path)
             self._task.cancel()
 
 

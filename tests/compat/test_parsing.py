@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from airflow.models.serialized_dag import SerializedDagModel
-from airflow.providers.agents import AgentOperator, SandboxSpec
+from airflow.providers.agents import AgentDefinition, AgentOperator, SandboxSpec
 from airflow.sdk import DAG, BaseHook, task
 from airflow.serialization.serialized_objects import DagSerialization
 from pydantic_ai import ModelRequest, TextOutput, UsageLimits
@@ -21,6 +21,8 @@ def live_arguments():
         "toolsets": [sandbox(spec=SandboxSpec(env={"TOKEN": "canary"})).filtered(lambda *_: True), lambda ctx: None],
         "capabilities": [Toolset(Bank().tools())],
         "agent_params": {"deps": object()},
+        "resources": {"bank": Bank().tools()},
+        "subagents": {"clerk": AgentDefinition(toolsets=["bank", lambda ctx: None])},
         "hitl_notifiers": [lambda context: None],
         "message_history": [ModelRequest.user_text_prompt("Hi")],
         "output_type": TextOutput(lambda text: text),

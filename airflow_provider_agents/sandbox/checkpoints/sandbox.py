@@ -104,7 +104,7 @@ class CheckpointedSandbox(Sandbox):
         else:
             await super()._fill(workspace)
             await self._mirror.save()
-            staged = {self.name: (None, self._mirror.snapshot.id or "")}
+            staged: dict[str, tuple[str | None, str]] = {self.name: (None, self._mirror.snapshot.id or "")}
             await self._journal.append(Entry(kind="operation", step=self._staging, label="staging", checkpoints=staged))
         self._clean = True
 

@@ -114,7 +114,7 @@ class FolderScanner:
             with ExitStack() as stack:
                 fd = self._open(prefix, os.O_DIRECTORY, stack)
                 for entry in stack.enter_context(os.scandir(fd)):
-                    if excludes and excludes(prefix + entry.name):  # type: ignore[operator]
+                    if excludes and excludes(prefix + entry.name):
                         continue
                     path, found = prefix + entry.name, entry.stat(follow_symlinks=False)
                     mode, target = found.st_mode, ""
