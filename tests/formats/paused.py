@@ -1,0 +1,60 @@
+"""A run that uses every stored format. `python -m tests.formats.paused` saves it, paused, as the current format."""
+
+import base64
+import json
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from airflow.providers.agents import AgentDefinition, AgentPlan, ResourceDescriptor
+from airflow.sdk.exceptions import TaskAwaitingInput
+
+from airflow_provider_agents.journal.entries import FORMAT, seal
+from airflow_provider_agents.sandbox.ledger import Sandboxes, SandboxRecord
+from airflow_provider_agents.testing import ScriptedModel, approve, call
+from airflow_provider_agents.testing.task import Instance
+from tests.support.agents import agent, sandbox
+from tests.support.teams import Echo, Till
+
+TEAM = AgentDefinition(
+    resources={"till": ResourceDescriptor(Till)},
+    subagents={"kid": AgentDefinition(llm_conn_id="kid", toolsets=["till"]), "echo": ResourceDescriptor(Echo)},
+)
+
+
+def instance(plan, bank):
+    root = ScriptedModel(
+        call("run_command", command="echo 42 >a.txt; ln -s a.txt link; seq 9000"),
+        [call("subagent_kid", input="Count."), call("subagent_echo", input="Hello.")],
+        call("pay", to="alice"),
+        call("pay", to="bob"),
+        call("read_file", path="link"),
+        lambda turn: [str(result) for result in turn.results[1:]],
+    )
+    toolsets = [sandbox(checkpoint=True, max_output_bytes=50_000), bank.tools(requires_approval=True)]
+    own = {"llm_conn_id": "root", "toolsets": toolsets, "output_type": list[str], "on_divergence": "fail"}
+    models = {"root": root, "kid": ScriptedModel(call("total"), lambda turn: turn.results[0])}
+    return Instance(agent(durable=True, **plan.arguments | own), models, run_id="paused")
+
+
+if __name__ == "__main__":
+    from tests.support.agents import Bank
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["AIRFLOW__AGENTS__CHECKPOINT_PATH"] = folder
+        paused = instance(plan := AgentPlan.compile(TEAM), Bank())
+        with suppress(TaskAwaitingInput):
+            paused.attempt()
+        paused.answer(approve())
+        with suppress(TaskAwaitingInput):
+            paused.attempt(resumed=True)
+        files = {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+    orphan = SandboxRecord.of(sandbox()._recipe.backend, "airflow-agent-orphan")
+    orphan = orphan.model_copy(update={"host": None, "locator": {}})
+    saved = {
+        "plan": plan.model_dump(mode="json"),
+        "state": paused.store.values | {"agents/sandboxes": json.dumps(seal(Sandboxes(records=[orphan])))},
+        "checkpoints": {name: base64.b64encode(data).decode() for name, data in files.items()},
+    }
+    Path(__file__).with_name(f"{FORMAT}.json").write_text(json.dumps(saved, indent=1) + "\n")

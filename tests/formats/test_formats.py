@@ -1,0 +1,36 @@
+import base64
+import json
+from pathlib import Path
+
+import pytest
+from airflow.providers.agents import AgentPlan
+
+from airflow_provider_agents.human.questions import Question
+from airflow_provider_agents.journal.entries import FORMAT
+from airflow_provider_agents.testing import approve
+from tests.formats.paused import instance
+from tests.support import teams
+from tests.support.agents import Bank
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_run_that_was_paused_in_each_format_finishes(number, tmp_path, monkeypatch, log):
+    saved = json.loads(Path(__file__).with_name(f"{number}.json").read_text())
+    monkeypatch.setenv("AIRFLOW__AGENTS__CHECKPOINT_PATH", str(tmp_path))
+    for name, data in saved["checkpoints"].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(base64.b64decode(data))
+    (tmp_path / "plan.json").write_text(json.dumps(saved["plan"]))
+    teams.EVENTS.clear()
+
+    paused = instance(AgentPlan.load(tmp_path / "plan.json"), bank := Bank())
+    paused.store.values = saved["state"]
+    paused.run.questions.append(Question.load(json.loads(saved["state"]["agents/question"])))
+    paused.answer(approve())
+    kid, echo, *rest = paused.attempt(resumed=True).output
+
+    assert ("7 EUR" in kid, "Hello." in echo, rest) == (True, True, ["paid alice", "paid bob", "42\n"])
+    assert (bank.paid, teams.EVENTS) == (["bob"], ["enter till", "exit till"])
+    assert [len(model.requests) for model in paused.model.values()] == [2, 0]
+    assert "Destroying sandbox airflow-agent-orphan" in str(log)
+    assert "agents/sandboxes" not in paused.store.values
