@@ -2,7 +2,9 @@
 PYTHON ?= python3
 SUFFIX := $(if $(NEXT),-next)
 VENV := .venv$(SUFFIX)
-GROUPS := --group test $(if $(NEXT),,--group harness --group lint)
+# code-mode pins one pydantic-ai, so it stays out of the environment that has the newest.
+NEXT_PARTS := --group test $(addprefix --extra ,a2a anthropic bedrock docker google mcp modal sql)
+ALL_PARTS := --group test --group lint --group chaos --all-extras
 READY := $(VENV)/.ready
 
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
@@ -34,11 +36,10 @@ bench: $(READY) bubblewrap
 shell: $(AIRFLOW_HOME)/.ready bubblewrap
 	@$${SHELL:-sh}
 
-PIN := $(VENV)/bin/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \
-	--all-extras --group test pyproject.toml
+PIN := $(VENV)/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate $(ARGS) pyproject.toml
 constraints: $(VENV)/bin/uv
-	$(PIN) --group harness --group lint --output-file constraints.txt
-	echo 'apache-airflow>=3.4.0b1' | $(PIN) - --output-file constraints-next.txt
+	$(PIN) $(ALL_PARTS) --output-file constraints.txt
+	echo 'apache-airflow>=3.4.0b1' | $(PIN) - $(NEXT_PARTS) --output-file constraints-next.txt
 
 bubblewrap:
 	@scripts/need-bubblewrap
@@ -49,7 +50,7 @@ $(VENV)/bin/uv:
 
 $(READY): $(VENV)/bin/uv pyproject.toml constraints$(SUFFIX).txt
 	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV) --constraint constraints$(SUFFIX).txt \
-		--all-extras --requirement pyproject.toml --editable . $(GROUPS)
+		--requirement pyproject.toml --editable . $(if $(NEXT),$(NEXT_PARTS),$(ALL_PARTS))
 	touch $@
 
 $(AIRFLOW_HOME)/.ready: $(READY)

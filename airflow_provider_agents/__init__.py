@@ -11,19 +11,25 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "A2ASubagent": "hooks.a2a",
+    "AgentBranchOperator": "operators.branch",
     "AgentConfigError": "errors",
     "AgentDefinition": "subagents.definitions",
     "AgentOperator": "operators.agent",
     "AgentPlan": "subagents.plan",
+    "AgentTableOperator": "operators.table",
     "Checkpoint": "sandbox.checkpoints.options",
     "DockerSandboxBackend": "sandbox.backends.docker",
     "HarnessSandboxBackend": "sandbox.backends.harness",
+    "HookToolset": "toolsets.hook",
     "InternalSubagent": "subagents.definitions",
     "JournalError": "errors",
     "LocalSandboxBackend": "sandbox.backends.local",
+    "MCPToolset": "toolsets.mcp",
     "ModalSandboxBackend": "sandbox.backends.modal",
+    "ObjectStorageToolset": "toolsets.storage",
     "Resource": "subagents.setups",
     "ResourceDescriptor": "subagents.definitions",
+    "SQLToolset": "toolsets.sql",
     "SandboxBackend": "sandbox.backend",
     "SandboxError": "errors",
     "SandboxSpec": "sandbox.backend",
@@ -33,6 +39,7 @@ _MODULES = {
     "SubagentRequest": "subagents.setups",
     "SubagentResult": "subagents.setups",
     "SubagentSetup": "subagents.setups",
+    "agent_branch_task": "decorators.agent",
     "agent_task": "decorators.agent",
     "current_team": "subagents.team",
     "idempotency_key": "journal.calls",
@@ -40,6 +47,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from airflow_provider_agents.decorators.agent import agent_branch_task as agent_branch_task
     from airflow_provider_agents.decorators.agent import agent_task as agent_task
     from airflow_provider_agents.errors import AgentConfigError as AgentConfigError
     from airflow_provider_agents.errors import JournalError as JournalError
@@ -49,6 +57,8 @@ if TYPE_CHECKING:
     from airflow_provider_agents.journal.calls import idempotency_key as idempotency_key
     from airflow_provider_agents.journal.calls import unsafe_to_repeat as unsafe_to_repeat
     from airflow_provider_agents.operators.agent import AgentOperator as AgentOperator
+    from airflow_provider_agents.operators.branch import AgentBranchOperator as AgentBranchOperator
+    from airflow_provider_agents.operators.table import AgentTableOperator as AgentTableOperator
     from airflow_provider_agents.sandbox.backend import SandboxBackend as SandboxBackend
     from airflow_provider_agents.sandbox.backend import SandboxSpec as SandboxSpec
     from airflow_provider_agents.sandbox.backends.docker import DockerSandboxBackend as DockerSandboxBackend
@@ -67,6 +77,10 @@ if TYPE_CHECKING:
     from airflow_provider_agents.subagents.setups import SubagentResult as SubagentResult
     from airflow_provider_agents.subagents.setups import SubagentSetup as SubagentSetup
     from airflow_provider_agents.subagents.team import current_team as current_team
+    from airflow_provider_agents.toolsets.hook import HookToolset as HookToolset
+    from airflow_provider_agents.toolsets.mcp import MCPToolset as MCPToolset
+    from airflow_provider_agents.toolsets.sql import SQLToolset as SQLToolset
+    from airflow_provider_agents.toolsets.storage import ObjectStorageToolset as ObjectStorageToolset
 else:
     __all__ = list(_MODULES)
 

@@ -20,7 +20,7 @@ class Engine(JournalCapability):
         self._scope, self._pool, self._guard, self._desk = scope, pool, guard, desk
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        self._guard.check_workspace(ctx)
+        self._guard.check_capabilities(ctx)
         await super().before_run(ctx)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:

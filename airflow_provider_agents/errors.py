@@ -17,6 +17,10 @@ class JournalError(Exception):
     """A step could not be written to the journal or read back. The try fails and Airflow retries it."""
 
 
+class SourceError(ConnectionError):
+    """A toolset's database, service or storage failed in a way that the model cannot mend. Airflow retries."""
+
+
 class RunStopped(Exception):
     """Another try would end the same way or repeat work, so the task fails without retries."""
 

@@ -8,7 +8,10 @@ def get_provider_info() -> dict[str, Any]:
         "package-name": "airflow-provider-agents",
         "name": "Agents",
         "description": "Run LLM agents as tasks, with sandboxes, durable replay and human review.",
-        "task-decorators": [{"name": "agent", "class-name": "airflow_provider_agents.decorators.agent.agent_task"}],
+        "task-decorators": [
+            {"name": name, "class-name": f"airflow_provider_agents.decorators.agent.{name}_task"}
+            for name in ("agent", "agent_branch")
+        ],
         "cli": ["airflow_provider_agents.cli.definition.get_commands"],
         "config": {
             "agents": {
@@ -42,6 +45,6 @@ def get_provider_info() -> dict[str, Any]:
                     "relabeling": {"host": "Base URL", "password": "API key"},
                     "placeholders": {"host": "Leave empty for the provider's own service"},
                 },
-            }
+            },
         ],
     }

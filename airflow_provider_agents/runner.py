@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_ai import Agent, AgentRunResult, RunUsage, UnexpectedModelBehavior
@@ -28,6 +30,7 @@ from airflow_provider_agents.sandbox.toolset import SandboxToolset, declare, rec
 from airflow_provider_agents.subagents.compiler import LIMITS
 from airflow_provider_agents.subagents.delegation import Delegation
 from airflow_provider_agents.subagents.member import Crew, Member, running_member
+from airflow_provider_agents.subagents.resources import Resources
 from airflow_provider_agents.validation import rules
 from airflow_provider_agents.validation.guard import Guard
 from airflow_provider_agents.validation.walk import walk
@@ -47,7 +50,7 @@ async def run(job: Job, journal: Journal, report: Report) -> Done:
             labels = "; ".join(entry.label for entry in stranded)
             report.log.warning("These steps used files that an edit has taken back, so they run again: %s.", labels)
         with replay_scope():
-            this = _Run(job, journal, report, ledger)
+            this = Run(job, journal, report, ledger)
             async with this.pool:
                 for toolset, place in sandboxes:
                     declare(toolset, place, this.pool)
@@ -60,12 +63,23 @@ async def run(job: Job, journal: Journal, report: Report) -> Done:
     return await once()
 
 
-class _Run:
-    def __init__(self, job: Job, journal: Journal, report: Report, ledger: Ledger) -> None:
-        self.job, self.journal = job, journal
-        self.scope = Scope(journal, report, Budget(journal, job.limits), job.on_divergence)
+@dataclass(frozen=True)
+class Shared:
+    """What the run of one row has from its table."""
+
+    budget: Budget
+    resources: Resources
+    path: str = ""
+    answered: Callable[[], Awaitable[None]] | None = None
+
+
+class Run:
+    def __init__(self, job: Job, journal: Journal, report: Report, ledger: Ledger, row: Shared | None = None) -> None:
+        self.job, self.journal, self.row = job, journal, row
+        budget, path = (row.budget, row.path) if row else (Budget(journal, job.limits), "")
+        self.scope = Scope(journal, report, budget, job.on_divergence, path)
         flags = {"durable": journal.attempt.durable, "enable_hitl_review": job.review_rounds}
-        guard = self.guard = Guard(journal, rules.flagged(flags))
+        guard = self.guard = Guard(journal, rules.flagged(flags), [rules.TABLE] if row else [])
         objects = Objects(job.identity, journal.head.id, durable=journal.attempt.durable)
         self.pool = Pool(journal, ledger, objects, guard.admit)
         self.desk = Desk(journal, job.reply, job.answer_within, lambda: guard.refuse([rules.APPROVAL]), self.pool.files)
@@ -92,9 +106,11 @@ class _Run:
                 await scope.withdraw_failing_tail(error)
             raise
         journal.check()
+        if self.row and self.row.answered:
+            await self.row.answered()
         done = Done(
             output=masked(job.encode(result.output), journal.mask),
-            history=None if job.history is None else journal.mask(result.all_messages_json().decode()),
+            history=None if job.history is None or self.row else journal.mask(result.all_messages_json().decode()),
             exports=await self.pool.export(),
             answers=[{**entry.data, "content": None} for entry in journal.standing() if entry.kind == "answer"],
         )
@@ -111,6 +127,7 @@ class _Run:
             return output
 
         async with root.resources:
+            root.resources = self.row.resources if self.row else root.resources
             params = {**job.agent_params}
             deps = params.pop("deps", None)
             params["capabilities"] = [*job.capabilities, *(params.get("capabilities") or ())]

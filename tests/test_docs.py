@@ -36,4 +36,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_manual_lists_every_refused_combination():
     text = (ROOT / "docs/sandboxes.md").read_text().replace("`", "")
-    assert all(f"| {rule.name} | {rule.harm} |" in text for rule in (*rules.FLAGS.values(), rules.APPROVAL))
+    assert all(
+        f"| {rule.name} | {rule.objection(rules.SANDBOX)} |" in text for rule in (*rules.FLAGS.values(), rules.APPROVAL)
+    )

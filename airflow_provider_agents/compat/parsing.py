@@ -14,10 +14,12 @@ from airflow.sdk.bases.operator import get_merged_defaults
 from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGroupContext
 from airflow.sdk.definitions._internal.types import SET_DURING_EXECUTION as SET_DURING_EXECUTION
 from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
+from airflow.sdk.definitions.operator_resources import Resources
 
+from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.validation.arguments import TEAM, TREES
 
-_LIVE_ARGUMENTS = (*TREES, *TEAM, "hitl_notifiers", "message_history", "output_type")
+_LIVE_ARGUMENTS = (*TREES, *TEAM, "hitl_notifiers", "message_history", "output_type", "row_prompt", "resources")
 
 
 class _Steady:
@@ -43,6 +45,8 @@ class _SteadyObject(_Steady):
 
 def steady(name: str, value: Any) -> Any:
     """Wrap an argument that holds live objects, so that parsing twice gives one hash and no secret is shown."""
+    if name == "resources" and not _are_an_agents(value):
+        return value
     if name not in _LIVE_ARGUMENTS or not value or isinstance(value, str | type | XComArg | _Steady):
         return value
     if name == "message_history" and not any(hasattr(message, "parts") for message in value):
@@ -56,10 +60,24 @@ def steady(name: str, value: Any) -> Any:
 
 def with_agent_resources(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Move an agent's `resources` out of the way of BaseOperator's, which are amounts of CPU and memory."""
-    given = arguments.get("resources")
-    if given is None or (isinstance(given, Mapping) and all(isinstance(v, int | float) for v in given.values())):
+    if not _are_an_agents(arguments.get("resources")):
         return dict(arguments)
     return {"agent_resources" if name == "resources" else name: value for name, value in arguments.items()}
+
+
+def refuse_default_resources(arguments: Mapping[str, Any]) -> None:
+    dag = arguments.get("dag") or DagContext.get_current()
+    group = arguments.get("task_group") or TaskGroupContext.get_current(dag)
+    if _are_an_agents(get_merged_defaults(dag, group, None, arguments.get("default_args"))[0].get("resources")):
+        raise AgentConfigError(
+            "In default_args, Airflow takes `resources` for amounts of CPU and memory. Call it agent_resources there."
+        )
+
+
+def _are_an_agents(resources: Any) -> bool:
+    if isinstance(resources, Mapping):
+        return not all(isinstance(value, int | float) for value in resources.values())
+    return resources is not None and not isinstance(resources, Resources)
 
 
 def plain(value: Any) -> Any:
@@ -91,6 +109,7 @@ class CheckedPartial(OperatorPartial):
 
 class CheckedDecorator(_TaskDecorator[Any, Any, Any]):
     def _expand(self, expand_input: Any, *, strict: bool) -> XComArg:
+        refuse_default_resources(self.kwargs)
         self.kwargs = with_agent_resources(self.kwargs)
         result: Any = super()._expand(expand_input, strict=strict)
         dag = self.kwargs.get("dag") or DagContext.get_current()
@@ -114,7 +133,7 @@ def checked_decorator(function: Callable[..., Any], operator_class: type, kwargs
 def _check_mapped(task: Any, expanded: Any) -> None:
     defaults, _ = get_merged_defaults(task.get_dag(), task.task_group, None, None)
     for mapped in _instances(expanded):
-        arguments = {**defaults, **task.partial_kwargs, **mapped}
+        arguments = {**defaults, **task.partial_kwargs, **with_agent_resources(mapped)}
         known = {name: plain(value) for name, value in arguments.items() if not isinstance(value, XComArg)}
         task.operator_class.check_arguments(task, known)
     _steady_all(task.partial_kwargs)

@@ -1,4 +1,4 @@
-"""@task.agent."""
+"""@task.agent and @task.agent_branch."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator
 
 from airflow_provider_agents.compat.parsing import SET_DURING_EXECUTION, checked_decorator
 from airflow_provider_agents.operators.agent import AgentOperator
+from airflow_provider_agents.operators.branch import AgentBranchOperator
 
 
 class _AgentDecoratedOperator(DecoratedOperator, AgentOperator):
@@ -46,10 +47,22 @@ class _AgentDecoratedOperator(DecoratedOperator, AgentOperator):
             return self._arguments
 
 
+class _BranchDecoratedOperator(_AgentDecoratedOperator, AgentBranchOperator):
+    custom_operator_name = "@task.agent_branch"
+
+
 def agent_task(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> TaskDecorator:
     """Make an agent task of a function that returns its prompt. Takes the arguments of `AgentOperator`."""
+    return _decorator(_AgentDecoratedOperator, python_callable, kwargs)
 
+
+def agent_branch_task(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> TaskDecorator:
+    """Make a branch of a function that returns its prompt. Takes the arguments of `AgentBranchOperator`."""
+    return _decorator(_BranchDecoratedOperator, python_callable, kwargs)
+
+
+def _decorator(kind: type, function: Callable[..., Any] | None, kwargs: dict[str, Any]) -> TaskDecorator:
     def decorate(function: Callable[..., Any]) -> Any:
-        return checked_decorator(function, _AgentDecoratedOperator, dict(kwargs))
+        return checked_decorator(function, kind, dict(kwargs))
 
-    return decorate(python_callable) if python_callable else decorate  # type: ignore[return-value]
+    return decorate(function) if function else decorate  # type: ignore[return-value]

@@ -54,13 +54,15 @@ class Usage(BaseModel, frozen=True):
 class Entry(BaseModel):
     """One line of the journal. Entries are only ever added: a `rewind` entry withdraws earlier ones."""
 
-    kind: Literal["inputs", "model", "intent", "tool", "operation", "answer", "rewind", "result"]
+    kind: Literal["inputs", "model", "intent", "tool", "operation", "answer", "rewind", "result", "rows"]
     step: str
     """What replay finds the entry by, within its scope."""
     label: str
     """What logs and errors call it."""
     scope: str = ""
     agent: str = ROOT_AGENT
+    row: str | None = None
+    """In a table task, the key of the row that it belongs to."""
     turn: int = 0
     """The model reply that it belongs to, counted from 1."""
     ok: bool = True
@@ -111,9 +113,13 @@ class Head(BaseModel):
     first_question: str | None = None
 
 
+def dumps(record: BaseModel) -> str:
+    return json.dumps(record.model_dump(mode="python", exclude_none=True), separators=(",", ":"), default=str)
+
+
 def seal(record: BaseModel) -> dict[str, Any]:
     """Wrap a record for the store. As one string, it reaches any database with its numbers and key order intact."""
-    text = json.dumps(record.model_dump(mode="python", exclude_none=True), separators=(",", ":"), default=str)
+    text = dumps(record)
     envelope = {"format": FORMAT, "crc": zlib.crc32(text.encode())}
     if len(text) > _COMPRESS_ABOVE:
         return {**envelope, "zlib": base64.b64encode(zlib.compress(text.encode(), 1)).decode()}

@@ -90,11 +90,16 @@ class Journal:
     async def append(self, entry: Entry, *, verify: bool = False) -> Entry:
         if isinstance(self._fault, AgentConfigError):
             raise self._fault  # A tool swallowed the refusal, so its result describes work that did not happen.
-        if (size := size_of(entry.data)) > MAX_STEP_BYTES + _ENVELOPE_BYTES:
+        if entry.kind != "rows" and (size := size_of(entry.data)) > MAX_STEP_BYTES + _ENVELOPE_BYTES:
             raise UnrecordableStep(
                 f"The result of {entry.label} is {size / 2**20:.1f} MB, and a step holds {MAX_STEP_BYTES >> 20} MB. "
                 "Write the data to object storage and return its path."
             )
+        await self._store(entry, verify)
+        self._apply(entry)
+        return entry
+
+    async def _store(self, entry: Entry, verify: bool) -> None:
         head = self.head
         entry.journal, entry.index, entry.follows, entry.try_number = head.id, head.end, head.last, head.try_number
         head.end, head.last = head.end + 1, entry.label
@@ -103,10 +108,8 @@ class Journal:
         except JournalError as error:
             await self._abandon(entry)
             self.fail(error)
-        self._apply(entry)
         if entry.usage:
             self.spent += entry.usage
-        return entry
 
     async def withdraw(self, entries: Iterable[Entry], reason: str) -> None:
         if steps := [(entry.scope, entry.step) for entry in entries]:

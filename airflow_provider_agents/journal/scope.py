@@ -51,13 +51,15 @@ class Scope:
         return Entry(kind=kind, step=step, label=self.label(label), **{**where, **fields})
 
     def label(self, text: str) -> str:
-        return f"{text} in {self.agent}" if self.path else text
+        return f"{text} in {self.agent}" if self.agent != ROOT_AGENT else text
 
     def path_of(self, step: str) -> str:
         return f"{self.path}/{step}"
 
     def child(self, step: str, name: str) -> Scope:
-        return replace(self, path=self.path_of(step), agent=f"{self.agent}/{name}" if self.path else name)
+        return replace(
+            self, path=self.path_of(step), agent=name if self.agent == ROOT_AGENT else f"{self.agent}/{name}"
+        )
 
     def find(self, step: str) -> Entry | None:
         return self.journal.find(step, self.path)

@@ -103,12 +103,18 @@ class ToolStep:
 
     async def _recovered(self) -> Any:
         """Return what an earlier try's run of this call produced, or None if the call is to run now."""
+        if policy := (self.tool.tool_def.metadata or {}).get(REPEAT_POLICY):
+            return await self.begin(policy)
+        if self.scope.was_reached_before(self.call, approved=self.ctx.tool_call_approved):
+            self.scope.report.log.warning("Running %s again: it may have been in flight when a try ended.", self.label)
+        return None
+
+    async def begin(self, policy: Any) -> Any:
+        """Record that a call which must not repeat is starting, or deal with an earlier try's start of it."""
         scope, journal = self.scope, self.scope.journal
-        policy = (self.tool.tool_def.metadata or {}).get(REPEAT_POLICY)
-        if policy is None:
-            if scope.was_reached_before(self.call, approved=self.ctx.tool_call_approved):
-                scope.report.log.warning("Running %s again: it may have been in flight when a try ended.", self.label)
+        if self.state.get(REPEAT_POLICY):
             return None
+        self.state[REPEAT_POLICY] = True
         intent = scope.find(f"intent:{self._step}") or self._withdrawn_intent()
         if intent is None:
             await journal.append(
@@ -134,6 +140,12 @@ class ToolStep:
             if entry.scope == self.scope.path and entry.step == f"intent:{self._step}":
                 return None if entry.index in journal.head.waived else entry
         return None
+
+
+async def about_to_write() -> None:
+    """Make the running call unsafe to repeat from here on, for a tool that only sometimes has an effect."""
+    if running_call.get():
+        await pending_step.get().begin(True)
 
 
 @dataclass

@@ -17,13 +17,20 @@ from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
 from pydantic_ai import UsageLimits, UserError
 
 from airflow_provider_agents import runner
-from airflow_provider_agents.compat.parsing import CheckedPartial, plain, steady, steady_defaults, with_agent_resources
+from airflow_provider_agents.compat.parsing import (
+    CheckedPartial,
+    plain,
+    refuse_default_resources,
+    steady,
+    steady_defaults,
+    with_agent_resources,
+)
 from airflow_provider_agents.compat.running import Card, mask, threads_may_call_airflow
 from airflow_provider_agents.errors import AgentConfigError, JournalError, RunStopped
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
 from airflow_provider_agents.human.desk import Waiting
 from airflow_provider_agents.human.questions import Reply
-from airflow_provider_agents.job import Done
+from airflow_provider_agents.job import Done, Job
 from airflow_provider_agents.journal.entries import Usage
 from airflow_provider_agents.journal.journal import Attempt, Journal, mark_succeeded
 from airflow_provider_agents.journal.report import Report
@@ -55,6 +62,9 @@ class AgentOperator(BaseOperator):
     template_fields_renderers: ClassVar[dict[str, str]] = {"prompt": "md", "system_prompt": "md"}
     shallow_copy_attrs: Sequence[str] = (*TREES, *TEAM, "hitl_notifiers", "output_type", "_templates")
     ui_color = "#e3d7f7"
+    _journal_class: ClassVar[type[Journal]] = Journal
+    _implied: ClassVar[Mapping[str, Any]] = {}
+    """What the checks take as given for this class."""
 
     def __init__(
         self,
@@ -71,6 +81,7 @@ class AgentOperator(BaseOperator):
         usage_limits: UsageLimits | Mapping[str, Any] | None = None,
         message_history: Any = None,
         serialize_output: bool = False,
+        code_mode: bool = False,
         durable: bool = False,
         on_divergence: OnDivergence = "rerun",
         keep_transcript: bool = True,
@@ -85,6 +96,7 @@ class AgentOperator(BaseOperator):
         agent_resources: Mapping[str, Any] | None = None,  # How `resources` reaches a mapped task.
         **kwargs: Any,
     ) -> None:
+        refuse_default_resources(kwargs)
         kwargs = with_agent_resources({"resources": resources, **kwargs})
         agent_resources = kwargs.pop("agent_resources", agent_resources)
         super().__init__(**kwargs)
@@ -103,6 +115,7 @@ class AgentOperator(BaseOperator):
         self.usage_limits = usage_limits
         self.message_history = steady("message_history", message_history)
         self.serialize_output = serialize_output
+        self.code_mode = code_mode
         self.durable = durable
         self.on_divergence = on_divergence
         self.keep_transcript = keep_transcript
@@ -118,13 +131,16 @@ class AgentOperator(BaseOperator):
 
     @classmethod
     def partial(cls, **kwargs: Any) -> CheckedPartial:
+        refuse_default_resources(kwargs)
         return CheckedPartial.of(super().partial(**with_agent_resources(kwargs)), kwargs.get("default_args"))
 
     @classmethod
     def check_arguments(cls, task: Any, arguments: Mapping[str, Any]) -> None:
         """Refuse what cannot work, and run `task`, which may be mapped, after the tasks that its toolsets read."""
+        arguments = {n: v for n, v in arguments.items() if n in cls.agent_arguments()} | dict(cls._implied)
         try:
             nodes = check_arguments(arguments)
+            cls._check_own(arguments)
             if not arguments.get("serialize_output"):
                 outputs.allow_classes(arguments.get("output_type"))
             if isinstance(limits := arguments.get("usage_limits"), dict):
@@ -134,10 +150,15 @@ class AgentOperator(BaseOperator):
         if not task.upstream_task_ids or not getattr(task, "_BaseOperator__from_mapped", False):
             XComArg.apply_upstream_relationship(task, [v for node, _ in nodes for v in inputs.templates_in(node)])
 
-    @staticmethod
+    @classmethod
+    def _check_own(cls, arguments: Mapping[str, Any]) -> None:
+        """For a subclass to refuse more."""
+
+    @classmethod
     @functools.cache
-    def agent_arguments() -> frozenset[str]:
-        return frozenset(inspect.signature(AgentOperator.__init__).parameters) - {"self", "kwargs"}
+    def agent_arguments(cls) -> frozenset[str]:
+        ours: list[Any] = [kind for kind in cls.__mro__ if kind.__module__.startswith(f"{__package__}.")]
+        return frozenset(n for kind in ours for n in inspect.signature(kind.__init__).parameters) - {"self", "kwargs"}
 
     def execute(self, context: Context) -> Any:
         return self._attempt(context, None, resumed=False)
@@ -158,9 +179,9 @@ class AgentOperator(BaseOperator):
         background = self._background = Background()
         with threads_may_call_airflow(), self._no_retries_in_vain(), self._journal(context, report, resumed) as journal:
             pins = inputs.Pins(journal)
-            job = jobs.build(self, context, pins, lambda: reply or card.reply())
+            job = self._job(jobs.build(self, context, pins, lambda: reply or card.reply()))
             try:
-                done = background.run(runner.run(job, journal, report))
+                done = background.run(self._run(job, journal, report, context))
             except Waiting as waiting:
                 asyncio.run(pins.save())
                 reviewers = Reviewers(card, _listed(self.hitl_assigned_users), _listed(self.hitl_notifiers))
@@ -174,7 +195,16 @@ class AgentOperator(BaseOperator):
             if value and self.do_xcom_push:
                 ti.xcom_push(key, value)
         self.on_success_callback = [_succeeded, *self.on_success_callback]
-        return serde.deserialize(done.output)
+        return self._hand_on(serde.deserialize(done.output), context)
+
+    def _job(self, job: Job) -> Job:
+        return job
+
+    async def _run(self, job: Job, journal: Journal, report: Report, context: Context) -> Done:
+        return await runner.run(job, journal, report)
+
+    def _hand_on(self, output: Any, context: Context) -> Any:
+        return output
 
     def _prompt(self, context: Context) -> Any:
         return self.prompt
@@ -187,7 +217,7 @@ class AgentOperator(BaseOperator):
         """Open the journal, and however the try ends, report what it says was spent."""
         ti, started = context["ti"], time.monotonic()
         attempt = Attempt(ti.try_number, ti.max_tries, self.durable, resumed)
-        journal = Journal(context["task_state_store"], attempt, mask)
+        journal = self._journal_class(context["task_state_store"], attempt, mask)
         try:
             asyncio.run(journal.open())
             yield journal

@@ -13,6 +13,7 @@ from pydantic_ai.capabilities import Instrumentation
 
 from airflow_provider_agents.compat.parsing import plain
 from airflow_provider_agents.compat.running import mask
+from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
 from airflow_provider_agents.human.questions import Reply
 from airflow_provider_agents.job import Job
@@ -59,7 +60,7 @@ def build(task: Any, context: Context, pins: inputs.Pins, reply: Callable[[], Re
         history=inputs.read_history(field("message_history", lambda value: inputs.history_text(value, mask))),
         limits=inputs.read_limits(field("usage_limits")),
         output_type=task.output_type,
-        capabilities=capabilities,
+        capabilities=[*capabilities, _code_mode()] if task.code_mode else capabilities,
         instrumentation=[Instrumentation(settings=quiet)] if quiet else [],
         agent_params=params,
         on_divergence=task.on_divergence,
@@ -69,3 +70,11 @@ def build(task: Any, context: Context, pins: inputs.Pins, reply: Callable[[], Re
         reply=reply,
         encode=outputs.encode_plain if task.serialize_output else encode,
     )
+
+
+def _code_mode() -> Any:
+    try:
+        from pydantic_ai_harness.code_mode import CodeMode
+    except ImportError as error:
+        raise AgentConfigError("code_mode=True needs airflow-provider-agents[code-mode].") from error
+    return CodeMode(id=None)  # With an id it would record its interpreter's state at every turn.

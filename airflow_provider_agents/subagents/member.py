@@ -22,7 +22,7 @@ from airflow_provider_agents.subagents.resources import Resources
 from airflow_provider_agents.subagents.setups import SubagentRequest, SubagentResult, polls
 
 # No caller can act on these, so they fail the try instead of becoming a failed result.
-_FATAL = (
+FATAL = (
     ConnectionError,
     UsageLimitExceeded,
     UserError,
@@ -138,7 +138,7 @@ class Member:
         try:
             async with asyncio.timeout(None) as limit:
                 return await work
-        except (errors.Pause, *_FATAL):
+        except (errors.Pause, *FATAL):
             raise
         except Exception as error:
             scope.journal.check()

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from airflow.sdk import serde
-from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput, TaskDeferred
+from airflow.sdk.exceptions import AirflowFailException, DownstreamTasksSkipped, TaskAwaitingInput, TaskDeferred
 
 from airflow_provider_agents.compat.running import as_task_runner
 from airflow_provider_agents.human.questions import APPROVE, CHANGES, REJECT, Question, Reply
@@ -90,7 +90,9 @@ class MemoryStore:
         self.check()
         self.values[key] = json.dumps(value)
         if self.crash_at and key.startswith(f"{PREFIX}step/"):
-            self.steps += unseal(Entry, value, key).kind in ("model", "tool", "answer")
+            entry = unseal(Entry, value, key)
+            kinds = [step["kind"] for step in entry.data["steps"]] if entry.kind == "rows" else [entry.kind]
+            self.steps += sum(kind in ("model", "tool", "answer") for kind in kinds)
             if self.steps >= self.crash_at[0]:
                 self.crashed, self.crash_at = True, self.crash_at[1:]
                 self.check()
@@ -185,6 +187,8 @@ class Instance:
             except (TaskAwaitingInput, TaskDeferred) as pause:
                 self._next = pause.method_name
                 raise
+            except DownstreamTasksSkipped:
+                output = self.run.xcom.get("return_value")
         self.store.check()
         self.xcom_push("return_value", output)
         self.run.output = self.run.xcom["return_value"]

@@ -37,15 +37,18 @@ def _is_user(user: Any) -> bool:
     return isinstance(user, dict) and all(isinstance(user.get(key), str) for key in ("id", "name"))
 
 
-_FLAGS = ("durable", "enable_hitl_review", "keep_transcript", "serialize_output")
+_FLAGS = ("durable", "enable_hitl_review", "keep_transcript", "serialize_output", "code_mode")
+_COUNTS = ("max_hitl_iterations", "max_concurrent_subagents", "concurrency")
 _EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(_FLAGS, (lambda value: isinstance(value, bool), "True or False")),
     "toolsets": (_made_by(toolsets.AbstractToolset | str), "a list of toolsets, functions that return one, or names"),
     "capabilities": (_made_by(AbstractCapability), "a list of capabilities, or of functions that return one"),
     "agent_params": (lambda value: isinstance(value, MAPPINGS), "a dict of arguments for pydantic-ai's Agent"),
     "on_divergence": (lambda value: value in ("rerun", "fail"), '"rerun" or "fail"'),
-    "max_hitl_iterations": (lambda value: type(value) is int and value > 0, "a whole number above zero"),
-    "max_concurrent_subagents": (lambda value: type(value) is int and value > 0, "a whole number above zero"),
+    **dict.fromkeys(_COUNTS, (lambda value: type(value) is int and value > 0, "a whole number above zero")),
+    "on_row_error": (lambda value: value in ("fail", "record"), '"fail" or "record"'),
+    "row_prompt": (lambda value: isinstance(value, str) or callable(value), "text with {column} in it, or a function"),
+    "key": (lambda v: bool(v) and (isinstance(v, str) or _list_of(lambda n: isinstance(n, str))(v)), "column names"),
     "hitl_timeout": (lambda value: isinstance(value, timedelta) and value > timedelta(), "a timedelta above zero"),
     "hitl_assigned_users": (lambda v: _is_user(v) or _list_of(_is_user)(v), 'a list of {"id": "…", "name": "…"}'),
     "hitl_notifiers": (lambda value: callable(value) or _list_of(callable)(value), "a list of notifiers"),
@@ -67,9 +70,14 @@ def check_arguments(arguments: Mapping[str, Any]) -> list[tuple[Any, str]]:
     has_team = any(arguments.get(name) for name in TEAM) or any(isinstance(t, str) for t in roots.get("toolsets", ()))
     team = team_of(arguments) if has_team else None
     nodes = walk(roots | (team.live if team else {}))
-    for what in rules.fleeting([*nodes, *((kind, at) for at, kind in (team.live if team else {}).items())]):
-        for resumer in rules.flagged(arguments) + rules.approvals(nodes):
-            raise resumer.refusal(what)
+    declared = [*nodes, *((kind, at) for at, kind in (team.live if team else {}).items())]
+    parts = rules.fleeting(declared) + [rules.CODE_MODE] * bool(arguments.get("code_mode"))
+    if arguments.get("table"):
+        parts.append(rules.TABLE)
+        for at in (at for node, at in declared if rules.is_sandbox(node)):
+            raise rules.sandbox_in_table(f"the sandbox at {at}")
+    if error := rules.refusal(rules.flagged(arguments) + rules.approvals(nodes), parts):
+        raise error
     extras = {f"agent_params[{name!r}]": params.get(name) for name in ("tools", "toolsets", "capabilities")}
     extras["capabilities"] = arguments.get("capabilities")
     if team:
@@ -125,6 +133,8 @@ def _names(node: Any, budget: Iterator[int]) -> Iterator[str]:
     match node:
         case SandboxToolset():
             yield from tool_names(node)
+        case toolsets.AbstractToolset() if isinstance(known := getattr(node, "tool_names", None), tuple):
+            yield from known
         case Tool(prepare=None):
             yield node.name
         case FunctionToolset():

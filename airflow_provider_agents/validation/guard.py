@@ -22,7 +22,7 @@ from airflow_provider_agents.validation.walk import walk
 class Guard:
     journal: Journal
     flags: Sequence[rules.Resumer]
-    fleeting: list[str] = field(default_factory=list)
+    fleeting: list[rules.Fleeting] = field(default_factory=list)
 
     def admit(self, recipe: Recipe) -> None:
         """Called before a sandbox's tools are offered to any model."""
@@ -38,24 +38,30 @@ class Guard:
             return
         call = running_call.get()
         origin = f"of an agent inside the tool {call.name!r}" if call else "of this task"
-        self._found(f"the sandbox ({type(recipe.backend).__name__}) {origin}", lasts_the_run=not call)
+        sandbox = rules.SANDBOX.called(f"the sandbox ({type(recipe.backend).__name__}) {origin}")
+        self._found(sandbox, lasts_the_run=not call)
+
+    def refuse_in_table(self, recipe: Recipe) -> None:
+        self.journal.fail(rules.sandbox_in_table(f"a sandbox ({type(recipe.backend).__name__})"))
 
     def refuse(self, resumers: Sequence[rules.Resumer]) -> None:
-        if resumers and self.fleeting:
-            self.journal.fail(resumers[0].refusal(self.fleeting[0]))
+        if error := rules.refusal(resumers, self.fleeting):
+            self.journal.fail(error)
 
-    def check_workspace(self, ctx: RunContext[Any]) -> None:
+    def check_capabilities(self, ctx: RunContext[Any]) -> None:
+        if any(rules.is_code_mode(node) for node, _ in walk({"capabilities": ctx.root_capability})):
+            self._found(rules.CODE_MODE)
         if ctx.workspace.attached and getattr(ctx.workspace.ref, "provider", None) not in rules.LASTING_WORKSPACES:
-            self._found("the sandbox of a workspace capability")
+            self._found(rules.SANDBOX.called("the sandbox of a workspace capability"))
 
     def watch(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return _Watched(toolset, self)
 
-    def _found(self, what: str, *, lasts_the_run: bool = True) -> None:
-        if self.flags:
-            self.journal.fail(self.flags[0].refusal(what))
+    def _found(self, part: rules.Fleeting, *, lasts_the_run: bool = True) -> None:
+        if error := rules.refusal(self.flags, [part]):
+            self.journal.fail(error)
         if lasts_the_run:
-            self.fleeting.append(what)
+            self.fleeting.append(part)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The table of refused combinations: anything that resumes a run, with anything whose files do not last."""
+"""The table of refused combinations: anything that resumes a run, with anything that does not last until then."""
 
 from __future__ import annotations
 
@@ -18,26 +18,57 @@ _LASTING_CAPABILITIES = {kind.get_workspace for kind in (AbstractCapability, Com
 
 
 @dataclass(frozen=True)
+class Fleeting:
+    name: str
+    holds: str
+    way_out: str
+    survives_retries: bool = False
+
+    def called(self, name: str) -> Fleeting:
+        return replace(self, name=name)
+
+
+@dataclass(frozen=True)
 class Resumer:
     name: str
     harm: str
     way_out: str
 
-    def refusal(self, what: str) -> AgentConfigError:
-        return AgentConfigError(
-            f"{self.name} cannot be used with {what}: {self.harm}. "
-            f"{self.way_out}, move the sandbox work into its own task, or pass checkpoint=True to SandboxToolset."
-        )
+    def objection(self, part: Fleeting) -> str | None:
+        return None if part.survives_retries and self is FLAGS["durable"] else self.harm.format(part.holds)
 
+
+SANDBOX = Fleeting(
+    "a sandbox without checkpoints",
+    "its files",
+    "move the sandbox work into its own task, or pass checkpoint=True to SandboxToolset",
+)
+CODE_MODE = Fleeting("code_mode=True", "its code's variables", "or drop code mode")
+TABLE = Fleeting("AgentTableOperator", "its rows under way", "or map an AgentOperator over the rows", True)
 
 FLAGS = {
-    "durable": Resumer("durable=True", "a retry would replay its results without its files", "Drop durable=True"),
+    "durable": Resumer("durable=True", "a retry would replay its results without {}", "Drop durable=True"),
     "enable_hitl_review": Resumer(
-        "enable_hitl_review=True", "a review round would start without its files", "Drop enable_hitl_review=True"
+        "enable_hitl_review=True", "a review round would start without {}", "Drop enable_hitl_review=True"
     ),
 }
-APPROVAL = Resumer("a tool that needs approval", "its files would be gone when the answer comes", "Drop the approval")
-LONG_JOB = Resumer("a long external job", "its files would be gone when the task resumes", "Raise free_worker_after")
+APPROVAL = Resumer("a tool that needs approval", "{} would be gone when the answer comes", "Drop the approval")
+LONG_JOB = Resumer("a long external job", "{} would be gone when the task resumes", "Raise free_worker_after")
+
+
+def refusal(resumers: Iterable[Resumer], parts: list[Fleeting]) -> AgentConfigError | None:
+    for resumer in resumers:
+        for part in parts:
+            if harm := resumer.objection(part):
+                text = f"{resumer.name} cannot be used with {part.name}: {harm}. {resumer.way_out}, {part.way_out}."
+                return AgentConfigError(text)
+    return None
+
+
+def sandbox_in_table(what: str) -> AgentConfigError:
+    return AgentConfigError(
+        f"{TABLE.name} cannot be used with {what}: rows would see each other's files. Drop it, {TABLE.way_out}."
+    )
 
 
 def flagged(arguments: Mapping[str, Any]) -> list[Resumer]:
@@ -52,15 +83,24 @@ def approvals(nodes: Iterable[tuple[Any, str]]) -> list[Resumer]:
     ]
 
 
-def fleeting(nodes: Iterable[tuple[Any, str]]) -> list[str]:
-    """Name each node whose files end with the run."""
+def is_sandbox(node: Any) -> bool:
+    return issubclass(node if isinstance(node, type) else type(node), SandboxToolset)
+
+
+def is_code_mode(node: Any) -> bool:
+    """Go by the name, since the harness is optional and slow to import."""
+    return any(kind.__name__ in ("CodeMode", "IPythonCodeMode") for kind in type(node).__mro__)
+
+
+def fleeting(nodes: Iterable[tuple[Any, str]]) -> list[Fleeting]:
     found = []
     for node, path in nodes:
-        described = isinstance(node, type) and issubclass(node, SandboxToolset)
-        if described or (isinstance(node, SandboxToolset) and not recipe_of(node).checkpoint):
-            found.append(f"the sandbox at {path}")
+        if is_sandbox(node) and (isinstance(node, type) or not recipe_of(node).checkpoint):
+            found.append(SANDBOX.called(f"the sandbox at {path}"))
+        elif is_code_mode(node):
+            found.append(CODE_MODE.called(f"the code mode at {path}"))
         elif isinstance(node, AbstractCapability) and not _lasts(node):
-            found.append(f"the sandbox of {type(node).__name__} at {path}")
+            found.append(SANDBOX.called(f"the sandbox of {type(node).__name__} at {path}"))
     return found
 
 

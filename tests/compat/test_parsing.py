@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from airflow.models.serialized_dag import SerializedDagModel
-from airflow.providers.agents import AgentDefinition, AgentOperator, SandboxSpec
+from airflow.providers.agents import AgentConfigError, AgentDefinition, AgentOperator, SandboxSpec
 from airflow.sdk import DAG, BaseHook, task
 from airflow.serialization.serialized_objects import DagSerialization
 from pydantic_ai import ModelRequest, TextOutput, UsageLimits
@@ -58,13 +58,21 @@ def test_parsing_twice_gives_one_hash_and_opens_no_connection(form, in_defaults,
     monkeypatch.setattr(BaseHook, "get_connection", pytest.fail)
     dags = []
     for _ in range(2):
-        with DAG("steady", default_args=live_arguments() if in_defaults else {}) as dag:
+        defaults = {name.replace("resources", "agent_resources"): value for name, value in live_arguments().items()}
+        with DAG("steady", default_args=defaults if in_defaults else {}) as dag:
             form(live_arguments())
         dags.append(dag)
     first, second = map(DagSerialization.to_dict, dags)
     assert first == second
     assert SerializedDagModel.hash(first) == SerializedDagModel.hash(second)
     assert "canary" not in json.dumps(first)
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_an_agents_resources_in_default_args_are_refused_with_the_way_out(form):
+    with DAG("d", default_args={"resources": {"bank": Bank().tools()}}):
+        with pytest.raises(AgentConfigError, match="Call it agent_resources"):
+            form({"durable": True})
 
 
 def loaded_by(statement):

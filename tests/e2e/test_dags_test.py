@@ -16,9 +16,8 @@ pytestmark = pytest.mark.xdist_group("dags test")
 
 @pytest.fixture(scope="module")
 def airflow(new_airflow):
-    return new_airflow(
-        "retries.py", "typed.py", "teams.py", "modal_retry.py", *(path for path in (ROOT / "dags").glob("[a-z]*"))
-    )
+    own = "retries.py", "typed.py", "teams.py", "modal_retry.py", "branches.py"
+    return new_airflow(*own, *(ROOT / "dags").glob("[a-z]*"))
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +140,16 @@ def test_the_demo_runs_in_a_container_by_changing_one_line(airflow, engine):
     )
     assert local in source
     assert "| west | -64.5% |" in airflow.run("dags", "test", "in_container").stdout
+
+
+def test_branches_skip_the_other_side_mapped_or_not(airflow):
+    airflow.run("dags", "test", "branches")
+    mapped = ["computed.left left", *["computed.right right"] * 2, "listed.left left", "listed.right right"]
+    assert sorted(airflow.facts("ran")) == sorted(["a", "c", "left", *mapped])
+
+
+def test_the_product_review_example_counts_only_valid_scores(airflow):
+    printed = airflow.run("dags", "test", "agents_product_reviews").stdout
+    assert "kettle: 33.3%, 0.0%, 0.0%, 0.0%, 66.7% [" in printed
+    assert "lamp: 0.0%, 0.0%, 0.0%, 0.0%, 0.0% ['asks for 0', 'asks for 6']" in printed
+    assert printed.count("  - Look into") == 9

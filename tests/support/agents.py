@@ -7,6 +7,7 @@ from airflow.providers.agents import AgentOperator, LocalSandboxBackend, Sandbox
 from pydantic_ai import FunctionToolset, Tool
 
 from airflow_provider_agents.journal.entries import Entry, unseal
+from airflow_provider_agents.testing import ScriptedModel, run_task
 from airflow_provider_agents.testing.task import Instance, MemoryStore
 
 
@@ -16,6 +17,12 @@ def agent(**arguments):
 
 def sandbox(**arguments):
     return SandboxToolset(LocalSandboxBackend(), **arguments)
+
+
+def results_of(toolset, *calls):
+    """What a model gets back for these calls."""
+    run_task(agent(toolsets=[toolset]), model := ScriptedModel(*calls, "done"))
+    return model.requests[-1].results
 
 
 class Log(list):

@@ -1,0 +1,50 @@
+"""AgentBranchOperator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from airflow.sdk import Context
+from pydantic import Field, create_model
+
+from airflow_provider_agents.compat.branching import follow
+from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.job import Job
+from airflow_provider_agents.operators.agent import AgentOperator
+
+
+class AgentBranchOperator(AgentOperator):
+    """Has an agent pick among the downstream tasks, or pick none, and skips the rest.
+
+    :param allow_multiple_branches: Let it pick several. The task then returns a list.
+    """
+
+    inherits_from_skipmixin = _can_skip_downstream = True
+
+    def __init__(self, *, allow_multiple_branches: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.allow_multiple_branches = allow_multiple_branches
+
+    @classmethod
+    def _check_own(cls, arguments: Mapping[str, Any]) -> None:
+        if arguments.get("output_type", str) is not str:
+            raise AgentConfigError("a branch's output is the task that it picks. Drop output_type.")
+
+    def _job(self, job: Job) -> Job:
+        tasks = sorted((task for task in self.downstream_list if not task.is_teardown), key=lambda task: task.task_id)
+        if not tasks:
+            raise AgentConfigError("there is no downstream task to pick. Write branch >> [one, other].")
+        ids: Any = Literal[tuple(task.task_id for task in tasks)]
+        about = "".join(f"\n{task.task_id}: {doc.strip()}" for task in tasks if (doc := task.doc_md or task.doc))
+        field: Any = (ids | None, Field(description=f"The task to run next, or null if none fits.{about}"))
+        if self.allow_multiple_branches:
+            field = (list[ids], Field(description=f"The tasks to run next, which may be none.{about}"))
+        return replace(job, output_type=create_model("Branch", branch=field), encode=lambda choice: choice.branch)
+
+    def _hand_on(self, output: Any, context: Context) -> Any:
+        if output and self.do_xcom_push:
+            context["ti"].xcom_push("return_value", output)  # Skipping ends the task before it returns.
+        follow(self, context["ti"], [output] if isinstance(output, str) else output or [])
+        return output

@@ -1,0 +1,1 @@
+"""An agent over each row of a query."""

@@ -1,0 +1,154 @@
+"""A run of an agent for each row of a table, some at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any
+
+from pydantic_ai import ModelAPIError, UsageLimitExceeded, UsageLimits
+from pydantic_ai.durable_exec import replay_scope
+from pydantic_ai.toolsets import AbstractToolset
+
+from airflow_provider_agents import runner
+from airflow_provider_agents.job import Job
+from airflow_provider_agents.journal.budget import Budget
+from airflow_provider_agents.journal.report import Logger, Report
+from airflow_provider_agents.journal.rows import Batches, TableJournal
+from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.sandbox.ledger import Ledger
+from airflow_provider_agents.subagents.member import FATAL, Member
+from airflow_provider_agents.subagents.nodes import Live
+
+_REQUESTS_PER_ROW = 50
+_ROWS_PER_WRITE = 500
+_LOG_EVERY_SECONDS = 15
+_ABOUT_THE_ROW = (400, 413, 422)  # Any other failure of a model would fail every row alike.
+
+
+@dataclass
+class Row:
+    key: dict[str, Any]
+    prompt: Any = None
+    output: Any = None
+    error: str | None = None
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.key.items())
+
+
+@dataclass
+class TableRun:
+    job: Job
+    journal: TableJournal
+    report: Report
+    write: Callable[[list[Row]], None]
+    concurrency: int
+    record_errors: bool
+    _failure: Exception | None = None
+
+    async def run(self, rows: Iterable[Row]) -> None:
+        job, journal = self.job, self.journal
+        self._ledger, self._quiet = Ledger(journal.store, self.report.log), Report(_Warnings(self.report.log))
+        self._asking, self._writes = asyncio.Semaphore(self.concurrency), Batches(self._write, _ROWS_PER_WRITE)
+        self._started = self._logged = time.monotonic()
+        self._replayed = 0
+        whole = runner.Run(job, journal, self.report, self._ledger)
+        resources = Member(whole.crew, job.plan, whole.scope).resources
+        self._shared = runner.Shared(Budget(journal, job.limits), resources)
+        whole.pool.admit = whole.guard.refuse_in_table
+        # Rows whose results are still being written hold no place at the model.
+        room = asyncio.Semaphore(2 * self.concurrency)
+        try:
+            async with whole.pool, resources, AsyncExitStack() as toolsets:
+                for toolset in (job.live[item.live] for item in job.plan.toolsets if isinstance(item, Live)):
+                    if isinstance(toolset, AbstractToolset):
+                        await toolsets.enter_async_context(toolset)  # Or it would connect anew for each row.
+                async with asyncio.TaskGroup() as group:
+                    for row in rows:
+                        await room.acquire()
+                        if self._failure:
+                            break
+                        group.create_task(self._row(row)).add_done_callback(lambda _: room.release())
+        finally:
+            self.report.live, self.report.replayed = self._quiet.live, self._quiet.replayed
+            self._log_progress()
+        if self._failure:
+            raise self._failure
+
+    async def _row(self, row: Row) -> None:
+        try:
+            if row.error is None:
+                async with AsyncExitStack() as place:
+                    await place.enter_async_context(self._asking)
+                    if self._failure:
+                        return
+                    await self._ask(row, place.aclose)
+            await self._writes.put(row)
+        except Exception as error:
+            self._fail(row, error)
+
+    async def _ask(self, row: Row, answered: Callable[[], Awaitable[None]]) -> None:
+        path, limits = f"/row:{digest(list(map(str, row.key.values())))}", self.job.limits or UsageLimits()
+        job = replace(self.job, prompt=row.prompt, limits=replace(limits, request_limit=_REQUESTS_PER_ROW))
+        journal = self.journal.row(path, self.journal.mask(row.label))
+        shared = replace(self._shared, path=path, answered=answered)
+        this = runner.Run(replace(job, keep_transcript=True), journal, self._quiet, self._ledger, shared)
+        try:
+            with replay_scope():
+                row.output = (await this.finish()).output
+            self.journal.check()
+            self._replayed += all(entry.index < journal.inherited for entry in journal.entries)
+        except Exception as error:
+            looped = isinstance(error, UsageLimitExceeded) and this.scope.turn >= _REQUESTS_PER_ROW
+            outage = isinstance(error, ModelAPIError | ExceptionGroup) and this.scope.request_failed
+            fatal = isinstance(error, FATAL) or (outage and getattr(error, "status_code", 0) not in _ABOUT_THE_ROW)
+            if not self.record_errors or (fatal and not looped):
+                self._fail(row, error)  # Before the next row takes its place.
+                raise
+            row.error = journal.mask(f"{type(error).__name__}: {error}")
+
+    def _fail(self, row: Row, error: Exception) -> None:
+        if self._failure is None:
+            self.report.log.warning("Row %s failed, so no more are begun. Those under way will finish.", row.label)
+            self._failure = error
+
+    async def _write(self, rows: list[Row]) -> None:
+        await asyncio.to_thread(self.write, rows)
+        progress = self.journal.progress
+        progress.done += len(rows)
+        progress.errors += sum(row.error is not None for row in rows)
+        if time.monotonic() - self._logged > _LOG_EVERY_SECONDS:
+            self._log_progress()
+
+    def _log_progress(self) -> None:
+        progress, cost, self._logged = self.journal.progress, self.journal.spent.cost, time.monotonic()
+        asked = progress.done - self._replayed
+        left = (self._logged - self._started) * (progress.rows - progress.done) / asked if asked > 0 else 0
+        self.report.log.info(
+            "%s",
+            f"{progress.done} of {progress.rows} rows written, {self._replayed} replayed, {progress.errors} with "
+            f"errors. Cost so far: {'unknown' if cost is None else f'${cost:.4f}'}."
+            + (f" Time left: about {timedelta(seconds=round(left))}." if left else ""),
+        )
+
+
+@dataclass
+class _Warnings:
+    """A line for each step of each row would bury the log."""
+
+    log: Logger
+    seen: set[str] = field(default_factory=set)
+
+    def info(self, message: str, /, *args: Any) -> None:
+        pass
+
+    def warning(self, message: str, /, *args: Any) -> None:
+        if (text := message % args) not in self.seen and len(self.seen) < 100:
+            self.seen.add(text)
+            self.log.warning("%s", text)

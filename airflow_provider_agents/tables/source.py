@@ -1,0 +1,104 @@
+"""The query's rows as prompts, spooled to disk.
+
+Reading them all first frees the database, gives their number, and finds a bad key before any model is paid.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from datetime import date, datetime
+from decimal import Decimal
+from typing import IO, Any
+from uuid import UUID
+
+from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.hooks.database import Database
+from airflow_provider_agents.tables.run import Row
+
+_PLACEHOLDER = re.compile(r"\{(\w[\w ]*)(?::([^{}\s]*))?\}")
+_POSTGRES_TYPES = {20: int, 21: int, 23: int, 1082: date, 1114: datetime, 1184: datetime, 1700: Decimal, 2950: UUID}
+
+
+@dataclass
+class Source:
+    spool: IO[bytes]
+    count: int = 0
+    key_types: dict[str, type] = field(default_factory=dict)
+    digest: str = ""
+    """Of the keys and prompts, in any order."""
+
+    def fill(
+        self,
+        conn_id: str,
+        query: tuple[str, Any],
+        key: Sequence[str],
+        row_prompt: str | Callable[[dict[str, Any]], Any],
+        *,
+        read_prompt: Callable[[Any], Any],
+        record_errors: bool,
+    ) -> None:
+        with closing(Database(conn_id)) as database:
+            described, rows = database.select(query[0].strip().rstrip(";"), query[1], batch=200)
+            columns = [column[0] for column in described]
+            if twice := [name for name in columns if columns.count(name) > 1]:
+                raise AgentConfigError(f"the query has two columns named {twice[0]!r}. Rename one with AS.")
+            keys = {name: _column(name, columns, "key") for name in key}
+            codes = {column[0]: column[1] for column in described} if database.dialect == "postgres" else {}
+            self.key_types = {name: _POSTGRES_TYPES.get(codes.get(keys[name], 0), str) for name in keys}
+            prompt = _formatter(row_prompt, columns) if isinstance(row_prompt, str) else row_prompt
+            seen: set[bytes] = set()
+            total = 0
+            for values in (dict(zip(columns, row, strict=True)) for row in rows):
+                row = Row({name: values[column] for name, column in keys.items()})
+                if None in row.key.values() or (mark := _hash(map(str, row.key.values()))) in seen:
+                    raise AgentConfigError(f"the key {row.label} is NULL or repeated. Each row needs one of its own.")
+                if not seen:
+                    self.key_types = {name: type(value) for name, value in row.key.items()}
+                seen.add(mark)
+                try:
+                    row.prompt = read_prompt(prompt(values))
+                except Exception as error:
+                    if not record_errors:
+                        error.add_note(f"This was the prompt of row {row.label}.")
+                        raise
+                    row.error = read_prompt(f"{type(error).__name__}: {error}")
+                pickle.dump(row, self.spool)
+                total ^= int.from_bytes(_hash([row.label, repr(row.prompt)]))
+        self.count, self.digest = len(seen), f"{total:x}"
+
+    def __iter__(self) -> Iterator[Row]:
+        self.spool.seek(0)
+        return (pickle.load(self.spool) for _ in range(self.count))
+
+
+def _hash(texts: Iterable[str]) -> bytes:
+    return hashlib.blake2b(repr(list(texts)).encode(), digest_size=12).digest()
+
+
+def _column(name: str, columns: list[str], argument: str) -> str:
+    """Some databases return every name in capitals."""
+    if name in columns:
+        return name
+    for column in columns:
+        if column.lower() == name.lower():
+            return column
+    raise AgentConfigError(f"{argument} names {name!r}, and the query has only: {', '.join(columns)}.")
+
+
+def _formatter(template: str, columns: list[str]) -> Callable[[dict[str, Any]], str]:
+    """Fill the template in one pass, so that braces in a row stay text."""
+    found = {name: _column(name, columns, "row_prompt") for name, _ in _PLACEHOLDER.findall(template)}
+    if not found:
+        raise AgentConfigError(
+            f"row_prompt uses no column, so all rows would ask the same. Add {{{columns[-1]}}}, say."
+        )
+
+    def text(value: Any, spec: str | None) -> str:
+        return "" if value is None else format(value, spec or "")
+
+    return lambda row: _PLACEHOLDER.sub(lambda match: text(row[found[match[1]]], match[2]), template)

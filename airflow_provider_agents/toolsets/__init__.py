@@ -1,0 +1,1 @@
+"""Toolsets on what Airflow connections reach."""

@@ -1,0 +1,97 @@
+"""MCPToolset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, Self
+
+from airflow.sdk import BaseHook
+from airflow.sdk.log import mask_secret
+from pydantic_ai import BinaryContent, ModelRetry, RunContext
+from pydantic_ai.toolsets import AbstractToolset
+
+from airflow_provider_agents.errors import AgentConfigError, SourceError
+from airflow_provider_agents.hooks.llm import url_of
+from airflow_provider_agents.toolsets.base import MAX_BYTES, MAX_ROWS, MISTAKES_IN_A_ROW, DataToolset, clipped
+
+_SLIPS = (-32601, -32602)  # JSON-RPC's unknown method and invalid parameters.
+_MOST_MEDIA_BYTES = 4 * 2**20
+
+
+class MCPToolset(DataToolset):
+    """The tools of an MCP server.
+
+    :param mcp_conn_id: A connection (templated) with the server's URL as its host and a bearer token as its
+        password, or with the extras `command`, `args` and `env` for a server on stdio.
+    :param timeout: Seconds to wait for the server to start, and for each answer.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("mcp_conn_id",)
+
+    def __init__(
+        self, mcp_conn_id: str, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES, timeout: float = 300
+    ) -> None:
+        super().__init__(max_rows, max_bytes)
+        self.mcp_conn_id, self._timeout = mcp_conn_id, timeout
+
+    def _build(self) -> AbstractToolset[Any]:
+        try:
+            from fastmcp.client import transports
+            from pydantic_ai import mcp
+        except ImportError as error:
+            raise AgentConfigError("MCPToolset needs airflow-provider-agents[mcp].") from error
+
+        connection = BaseHook.get_connection(self.mcp_conn_id)
+        extra = connection.extra_dejson
+        transport: Any
+        if command := extra.get("command"):
+            args, env = extra.get("args") or [], extra.get("env") or {}
+            if not (isinstance(args, list) and isinstance(env, dict)) or connection.password:
+                raise AgentConfigError(
+                    f"connection {self.mcp_conn_id!r} needs `args` as a list and `env` as a dict, and no password: "
+                    "a server on stdio takes its secrets in `env`."
+                )
+            mask_secret(env)
+            transport = transports.StdioTransport(command, args, env or None, keep_alive=False)
+        elif url := url_of(connection):
+            kind = transports.SSETransport if extra.get("transport") == "sse" else transports.StreamableHttpTransport
+            transport = kind(url, {"Authorization": f"Bearer {connection.password}"} if connection.password else None)
+        else:
+            raise AgentConfigError(f"connection {self.mcp_conn_id!r} needs a URL as its host, or the extra `command`.")
+        return mcp.MCPToolset(
+            transport,
+            max_retries=MISTAKES_IN_A_ROW,
+            tool_error_behavior="error",  # pydantic-ai would hand a closed connection to the model as its mistake.
+            process_tool_call=self._call,
+            init_timeout=self._timeout,
+            read_timeout=self._timeout,
+        )
+
+    async def __aenter__(self) -> Self:
+        try:
+            return await super().__aenter__()
+        except AgentConfigError:
+            raise
+        except Exception as error:
+            raise SourceError(f"Could not connect to the MCP server {self.mcp_conn_id!r}: {error!r}") from error
+
+    async def __aexit__(self, *args: Any) -> None:
+        with suppress(Exception):  # A server that is gone by now must not fail a finished task, or hide why one failed.
+            await super().__aexit__(*args)
+
+    async def _call(self, ctx: RunContext[Any], call: Any, name: str, arguments: dict[str, Any]) -> Any:
+        from fastmcp.exceptions import ToolError
+
+        try:
+            result = await call(name, arguments)
+        except Exception as error:
+            if isinstance(error, ToolError) or getattr(getattr(error, "error", None), "code", None) in _SLIPS:
+                raise ModelRetry(clipped(str(error), self._max_bytes)) from error
+            raise SourceError(f"The MCP server {self.mcp_conn_id!r} did not answer: {error!r}") from error
+        parts = result if isinstance(result, list) else [result]
+        if not (media := [part for part in parts if isinstance(part, BinaryContent)]):
+            return self._bounded(result)
+        rest = self._bounded([part for part in parts if not isinstance(part, BinaryContent)])
+        fits = sum(len(part.data) for part in media) <= _MOST_MEDIA_BYTES
+        return [rest, *media] if fits else [rest, f"Left out: media of over {_MOST_MEDIA_BYTES >> 20} MB."]

@@ -1,0 +1,165 @@
+"""SQLToolset."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from pydantic_ai import FunctionToolset, ModelRetry, Tool
+
+from airflow_provider_agents.errors import AgentConfigError, SourceError
+from airflow_provider_agents.hooks.database import Database
+from airflow_provider_agents.journal.tools import about_to_write
+from airflow_provider_agents.toolsets.base import MAX_BYTES, MAX_ROWS, DataToolset, as_data, clipped, names, size
+
+if TYPE_CHECKING:
+    from airflow_provider_agents.toolsets.statements import Checker
+
+T = TypeVar("T")
+
+_MOST_COLUMNS = 100
+
+
+class SQLToolset(DataToolset):
+    """Lets the model query some tables of a database. The database's grants are the real boundary.
+
+    :param db_conn_id: The connection of any `DbApiHook` (templated).
+    :param allowed_tables: Names as they are written in SQL, such as `orders` or `sales."Orders"` (templated).
+    :param allow_writes: Allow INSERT, UPDATE, DELETE and MERGE on those tables.
+    :param allowed_functions: Functions to allow besides the standard ones.
+    :param timeout: Seconds after which a statement is cancelled, where the driver can do that.
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("db_conn_id", "allowed_tables")
+    tool_names = ("list_tables", "get_schema", "query")
+
+    def __init__(
+        self,
+        db_conn_id: str,
+        allowed_tables: Sequence[str],
+        allow_writes: bool = False,
+        max_rows: int = MAX_ROWS,
+        *,
+        max_bytes: int = MAX_BYTES,
+        allowed_functions: Sequence[str] = (),
+        timeout: float = 300,
+    ) -> None:
+        super().__init__(max_rows, max_bytes)
+        if not (isinstance(allow_writes, bool) and isinstance(timeout, int | float) and timeout > 0):
+            raise AgentConfigError("SQLToolset takes True or False as allow_writes, and seconds above zero as timeout.")
+        self.db_conn_id = db_conn_id
+        self.allowed_tables = list(names("allowed_tables", allowed_tables))
+        self._allowed_functions = names("allowed_functions", allowed_functions) if allowed_functions else ()
+        self._allow_writes, self._timeout = allow_writes, timeout
+
+    def _build(self) -> FunctionToolset[Any]:
+        if not find_spec("sqlglot"):
+            raise AgentConfigError("SQLToolset needs airflow-provider-agents[sql].")
+        kinds = "SELECT, INSERT, UPDATE, DELETE or MERGE" if self._allow_writes else "SELECT"
+        purpose = f"Run one SQL {kinds} statement. You see at most {self._max_rows} rows, so aggregate in SQL."
+        return self._functions([self.list_tables, self.get_schema, Tool(self.query, description=purpose)])
+
+    async def list_tables(self) -> list[str]:
+        """List the tables that you may use."""
+        return self.allowed_tables
+
+    async def get_schema(self, table_name: str) -> dict[str, Any]:
+        """List a table's columns with their types, and name the database's SQL dialect."""
+
+        def describe(database: Database, sql: str, schema: str | None, name: str) -> dict[str, Any]:
+            columns = [column[0] for column in database.select(f"SELECT * FROM {sql} WHERE 1 = 0", batch=1)[0]]
+            with suppress(Exception):  # Types need SQLAlchemy to know the database.
+                columns = [f"{c['name']} {c['type']}" for c in database.hook.get_table_schema(name, schema)] or columns
+            text = ", ".join(columns)
+            cut = size(text) > self._max_bytes
+            return {"dialect": database.dialect, "columns": clipped(text, self._max_bytes), "truncated": cut}
+
+        async with self._session() as session:
+            return await session.run(describe, *session.checker.table(table_name))
+
+    async def query(self, sql: str) -> dict[str, Any]:
+        async with self._session() as session:
+            statement = session.checker.statement(sql, self._max_rows + 1)
+            if not statement.writes:
+                return await session.run(self._select, statement.sql)
+            await about_to_write()
+            return {"rows_affected": await session.run(Database.write, statement.sql)}
+
+    def _select(self, database: Database, sql: str) -> dict[str, Any]:
+        database.forbid_writes()
+        described, rows = database.select(sql, batch=10)
+        columns = [clipped(column[0], 100) for column in described[:_MOST_COLUMNS]]
+        while size(columns) > self._max_bytes // 2:
+            columns.pop()
+        room, cuts = self._max_bytes - size(columns), set()
+
+        def fitted() -> Iterator[list[Any]]:
+            for row in rows:
+                cells, share = as_data(row[: len(columns)]), room
+                while size(cells) >= room and (share := share // 2):
+                    cuts.add("Long values are cut.")
+                    cells = [clipped(cell, share) if size(cell) > share + 2 else cell for cell in cells]
+                yield cells
+
+        kept, more = self._first(fitted(), room)
+        cuts |= {f"Only the first {len(kept)} rows are shown."} if more else set()
+        cuts |= {f"Only {len(columns)} of {len(described)} columns are shown."} if described[len(columns) :] else set()
+        result = {"columns": columns, "rows": kept, "truncated": bool(cuts)}
+        return result | {"note": " ".join(sorted(cuts))} if cuts else result
+
+    @asynccontextmanager
+    async def _session(self) -> AsyncIterator[_Session]:
+        """Connect for one call, so that parallel calls share nothing and no setting outlasts a statement."""
+        from airflow_provider_agents.toolsets.statements import Checker, Refused
+
+        session = _Session(self._timeout)
+        try:
+            database = session.database = await session.on_thread(Database, self.db_conn_id)
+            allowed = self.allowed_tables, self._allowed_functions
+            session.checker = Checker(database.dialect, *allowed, allow_writes=self._allow_writes)
+            yield session
+        except Refused as refusal:
+            raise ModelRetry(str(refusal)) from None
+        finally:
+            session.close()
+
+
+class _Session:
+    checker: Checker
+
+    def __init__(self, timeout: float) -> None:
+        self.database: Database | None = None
+        self._timeout = timeout
+        self._thread = ThreadPoolExecutor(1, "agents-sql")
+
+    async def on_thread(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.wrap_future(self._thread.submit(contextvars.copy_context().run, function, *args))
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        database = self.database
+        assert database
+        loop = asyncio.get_running_loop()
+        alarm = loop.call_later(self._timeout, database.interrupt)
+        try:
+            return await self.on_thread(function, database, *args)
+        except asyncio.CancelledError:
+            database.interrupt()
+            raise
+        except Exception as error:
+            alarm.cancel()
+            if not await self.on_thread(database.is_alive):
+                raise SourceError(f"The connection to {database.conn_id!r} was lost: {error}") from error
+            late = f"It ran for over {self._timeout:g} s. " * (loop.time() >= alarm.when())
+            raise ModelRetry(f"The statement failed. {late}{clipped(str(error), 1000)}") from error
+        finally:
+            alarm.cancel()
+
+    def close(self) -> None:
+        if self.database:
+            self._thread.submit(self.database.close)
+        self._thread.shutdown(wait=False)

@@ -1,0 +1,93 @@
+"""ObjectStorageToolset."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+from pydantic_ai import FunctionToolset, ModelRetry
+
+from airflow_provider_agents.errors import AgentConfigError, SourceError
+from airflow_provider_agents.sandbox.transfer import Location, storage_path
+from airflow_provider_agents.toolsets.base import MAX_BYTES, MAX_ROWS, DataToolset
+
+_Offset = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class ObjectStorageToolset(DataToolset):
+    """Lets the model list and read what is under one prefix.
+
+    :param path: A URL or a local folder (templated).
+    :param conn_id: The connection, if the URL names none (templated).
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("path", "conn_id")
+    tool_names = ("list_objects", "read_object")
+
+    def __init__(
+        self, path: Location, conn_id: str | None = None, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES
+    ) -> None:
+        super().__init__(max_rows, max_bytes)
+        self.path, self.conn_id = path, conn_id
+
+    def _build(self) -> FunctionToolset[Any]:
+        if not str(self.path or "").strip():
+            raise AgentConfigError("ObjectStorageToolset has an empty path. Give a URL or a folder.")
+        return self._functions([self.list_objects, self.read_object])
+
+    def list_objects(self, path: str = "", offset: _Offset = 0) -> dict[str, Any]:
+        """List a folder of the storage. The names of folders end in a slash.
+
+        Args:
+            path: The folder. Leave it empty for the top.
+            offset: How many entries to pass over.
+        """
+        with self._reaching(path) as (fs, where):
+            found = sorted(fs.ls(where, detail=True, refresh=True), key=lambda entry: entry["name"])
+        entries, more = self._first(_shown(e) for e in found[offset:])
+        return {"entries": entries, "truncated": more} | ({"next_offset": offset + len(entries)} if more else {})
+
+    def read_object(self, path: str, offset: _Offset = 0) -> dict[str, Any]:
+        """Read a text file in the storage.
+
+        Args:
+            path: The file, from the top of the storage.
+            offset: The byte to start at.
+        """
+        with self._reaching(path) as (fs, where):
+            if (info := fs.info(where))["type"] == "directory":
+                raise IsADirectoryError("it is a folder")
+            end = min(offset + self._max_bytes, info["size"])
+            data = fs.cat_file(where, start=offset, end=end) if offset < end else b""
+        if b"\0" in data:
+            raise ModelRetry(f"{path} is not UTF-8 text, so it cannot be shown.")
+        decoder, more = codecs.getincrementaldecoder("utf-8-sig")("replace"), end < info["size"]
+        result = {"text": decoder.decode(data, final=not more), "truncated": more}
+        return result | ({"next_offset": end - len(decoder.getstate()[0])} if more else {})
+
+    @contextmanager
+    def _reaching(self, path: str) -> Iterator[tuple[Any, str]]:
+        parts = [part for part in path.split("/") if part not in ("", ".")]
+        if ".." in parts or any(text in path for text in ("://", "::", "\0")):
+            raise ModelRetry("Give a plain path from the top of the storage, with no '..' in it.")
+        try:
+            root = storage_path(self.path, self.conn_id)
+            where = "/".join([root.path.rstrip("/"), *parts])
+            if root.protocol in ("file", "local"):
+                top, where = os.path.realpath(root.path), os.path.realpath(where)
+                if os.path.commonpath([top, where]) != top:
+                    raise FileNotFoundError
+            yield root.fs, where
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise ModelRetry(f"There is nothing of that kind at {path!r}. List its folder to see.") from None
+        except Exception as error:
+            raise SourceError(f"Could not read {path!r} in the storage: {type(error).__name__}: {error}") from error
+
+
+def _shown(entry: dict[str, Any]) -> dict[str, Any]:
+    name = entry["name"].rstrip("/").rpartition("/")[2].encode(errors="replace").decode()
+    return {"name": f"{name}/"} if entry["type"] == "directory" else {"name": name, "bytes": entry["size"]}

@@ -1,0 +1,60 @@
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+from airflow.providers.agents import MCPToolset
+
+from airflow_provider_agents.testing import ScriptedModel, call, run_task
+from tests.support.agents import agent, results_of
+from tests.support.airflow import ROOT, free_port, stop, until
+
+SERVER = str(ROOT / "tests/support/mcp_server.py")
+
+
+@pytest.fixture
+def connect(monkeypatch):
+    return lambda **fields: monkeypatch.setenv("AIRFLOW_CONN_MCP", json.dumps({"conn_type": "generic", **fields}))
+
+
+@pytest.fixture
+def stdio(connect):
+    connect(extra={"command": sys.executable, "args": [SERVER], "env": {"GIVEN": "1"}})
+
+
+@pytest.fixture
+def http(connect):
+    process = subprocess.Popen([sys.executable, SERVER, str(port := free_port())], start_new_session=True)
+
+    def listening():
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", port))
+
+    until(listening, "the MCP server")
+    connect(host=(url := f"http://127.0.0.1:{port}/mcp"), password="letmein")
+    yield url
+    stop(process)
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+def test_calls_are_corrected_bounded_and_replayed_and_a_dead_server_fails_the_try(transport, request, log):
+    request.getfixturevalue(transport)
+    model = ScriptedModel(call("add", a=1), call("add", a=1, b=2), call("flood"), "done")
+    run_task(agent(durable=True, toolsets=[MCPToolset("{{ 'mcp' }}")]), model, crash_at=4)
+    slip, total, flood = model.requests[-1].results
+    assert ("required" in str(slip).lower(), total, flood["truncated"]) == (True, 3, True)
+    assert "Replayed tool 'add' of reply 2" in str(log)
+    with pytest.raises(ConnectionError, match="MCP server 'mcp'"):
+        results_of(MCPToolset("mcp", timeout=20), call("die"))
+
+
+def test_a_rejected_token_fails_the_try(http, connect):
+    connect(host=http, password="wrong")
+    with pytest.raises(ConnectionError, match="Could not connect"):
+        results_of(MCPToolset("mcp"))
+
+
+def test_a_server_on_stdio_gets_its_env_and_not_the_workers(stdio):
+    (names,) = results_of(MCPToolset("mcp"), call("environment"))
+    assert ("GIVEN" in names, "AIRFLOW_HOME" in names) == (True, False)
