@@ -15,10 +15,13 @@ export AIRFLOW__CORE__DAGS_FOLDER := $(CURDIR)/dags
 export AIRFLOW__CORE__LOAD_EXAMPLES := False
 export PYDANTIC_AI_NO_VERSION_CHECK := 1
 
-.PHONY: demo test lint bench shell constraints bubblewrap
+.PHONY: demo ui test lint bench shell constraints bubblewrap
 
 demo: $(AIRFLOW_HOME)/.ready bubblewrap
 	$(VENV)/bin/airflow dags test agents_demo
+
+ui: $(AIRFLOW_HOME)/.ready bubblewrap
+	@scripts/ui
 
 test: $(READY) bubblewrap
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup $(ARGS)

@@ -12,6 +12,7 @@ def get_provider_info() -> dict[str, Any]:
             {"name": name, "class-name": f"airflow_provider_agents.decorators.agent.{name}_task"}
             for name in ("agent", "agent_branch")
         ],
+        "extra-links": ["airflow_provider_agents.operators.link.AgentRunLink"],
         "cli": ["airflow_provider_agents.cli.definition.get_commands"],
         "config": {
             "agents": {

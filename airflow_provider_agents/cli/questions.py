@@ -67,7 +67,7 @@ def answer(args: Namespace) -> None:
 
 
 def _open_questions() -> Iterator[tuple[database.TaskInstance, Question]]:
-    for ti in database.waiting_tasks():
+    for ti in database.task_instances(state="awaiting_input"):
         if stored := database.StoredState(ti).get(PREFIX + KEY):
             yield ti, Question.load(stored)
 

@@ -13,6 +13,7 @@ from airflow.models.taskinstance import TaskInstance as TaskInstance
 from airflow.models.trigger import handle_event_submit
 from airflow.sdk.execution_time.context import _get_worker_state_store_backend, _unwrap_external_ref
 from airflow.state import TaskScope, get_state_backend
+from airflow.state.metastore import MetastoreBackend
 from airflow.triggers.base import TriggerEvent
 from airflow.utils.session import create_session
 from airflow.utils.state import TaskInstanceState
@@ -21,17 +22,29 @@ from sqlalchemy import select
 from airflow_provider_agents.journal.store import PREFIX
 
 _TIMEOUT = {"error": "The response timeout has passed.", "error_type": "timeout"}
-_IDENTITY = ("dag_id", "run_id", "task_id", "map_index")
+IDENTITY = ("dag_id", "run_id", "task_id", "map_index")
 
 
 class StoredState:
     """One task instance's state store, as the task itself sees it."""
 
     def __init__(self, ti: Any) -> None:
-        self._scope = TaskScope(**{name: getattr(ti, name) for name in _IDENTITY})
+        self._scope = TaskScope(**{name: getattr(ti, name) for name in IDENTITY})
 
     def get(self, key: str) -> Any:
-        text = get_state_backend().get(self._scope, key)
+        return self._decoded(get_state_backend().get(self._scope, key))
+
+    def many(self, keys: list[str]) -> Iterator[Any]:
+        """A backend offers one key at a time, which for a long run would be a thousand queries."""
+        if type(get_state_backend()) is not MetastoreBackend:
+            return map(self.get, keys)
+        rows, ids = TaskStateStoreModel, {name: getattr(self._scope, name) for name in IDENTITY}
+        with create_session() as session:
+            query = select(rows.key, rows.value).filter_by(**ids).where(rows.key.in_(keys))
+            found = {row.key: row.value for row in session.execute(query)}
+        return (self._decoded(found.get(key)) for key in keys)
+
+    def _decoded(self, text: str | None) -> Any:
         value = None if text is None else json.loads(text)
         if isinstance(value, dict) and (backend := _get_worker_state_store_backend()):
             ref = _unwrap_external_ref(value)
@@ -45,15 +58,20 @@ class StoredState:
         get_state_backend().delete(self._scope, key)
 
 
-def waiting_tasks() -> list[TaskInstance]:
-    query = select(TaskInstance).where(TaskInstance.state == TaskInstanceState.AWAITING_INPUT)
+def task_instances(**having: Any) -> list[TaskInstance]:
     with create_session() as session:
-        return list(session.scalars(query.order_by(TaskInstance.updated_at)).unique())
+        return list(
+            session.scalars(select(TaskInstance).filter_by(**having).order_by(TaskInstance.start_date)).unique()
+        )
+
+
+def task_instance(*identity: Any) -> TaskInstance | None:
+    return next(iter(task_instances(**dict(zip(IDENTITY, identity, strict=True)))), None)
 
 
 def tasks_with(key: str) -> Iterator[tuple[Any, str | None]]:
     """Yield each task instance that has one of our keys, and its state at that moment."""
-    columns = [getattr(TaskStateStoreModel, name) for name in _IDENTITY]
+    columns = [getattr(TaskStateStoreModel, name) for name in IDENTITY]
     with create_session() as session:
         rows = session.execute(select(*columns).where(TaskStateStoreModel.key == PREFIX + key)).all()
     yield from ((row, state_of(row)) for row in rows)
@@ -61,7 +79,7 @@ def tasks_with(key: str) -> Iterator[tuple[Any, str | None]]:
 
 def state_of(ti: Any) -> str | None:
     with create_session() as session:
-        return session.scalar(select(TaskInstance.state).filter_by(**{name: getattr(ti, name) for name in _IDENTITY}))
+        return session.scalar(select(TaskInstance.state).filter_by(**{name: getattr(ti, name) for name in IDENTITY}))
 
 
 def respond(ti: TaskInstance, choice: str | None, form: dict[str, str], user: str) -> bool:

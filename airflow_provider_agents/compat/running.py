@@ -19,7 +19,8 @@ from packaging.version import Version
 
 from airflow_provider_agents.human.questions import Question, Reply
 
-CARDS_ARE_REPLACED = Version(airflow_version).release >= (3, 4)
+AIRFLOW = Version(airflow_version).release
+CARDS_ARE_REPLACED = AIRFLOW >= (3, 4)
 SETTLE = timedelta(seconds=8)
 """A supervisor can take five seconds to report that its task parked, and waking the task before then fails the try."""
 

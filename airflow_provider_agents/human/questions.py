@@ -19,6 +19,12 @@ APPROVE, CHANGES, REJECT = "Approve", "Request changes", "Reject"
 _CARD_CHARS = 15_000  # MySQL holds 64 KB of body, at up to four bytes a character.
 
 
+def visible(text: str) -> str:
+    """Spell out whatever a terminal or a browser would act on or hide."""
+    hidden = {c for c in set(text) - {"\n", "\t"} if unicodedata.category(c) in ("Cc", "Cf", "Cs")}
+    return text.translate({ord(c): ascii(c)[1:-1] for c in hidden})
+
+
 class Question(BaseModel, frozen=True):
     """Stored as plain JSON, so that it can be read in Airflow's own view of the task state store."""
 
@@ -44,11 +50,17 @@ class Question(BaseModel, frozen=True):
 
     @property
     def text(self) -> str:
-        """The content in full, with nothing in it that a terminal would act on or hide."""
-        text = self.content if isinstance(self.content, str) else json.dumps(self.content, indent=2, ensure_ascii=False)
-        text += f"\n\n{self.files}" if self.files else ""
-        hidden = {c for c in set(text) - {"\n", "\t"} if unicodedata.category(c) in ("Cc", "Cf")}
-        return text.translate({ord(c): ascii(c)[1:-1] for c in hidden})
+        """The content and the files in full."""
+        return self.content_text + (f"\n\n{self.files_text}" if self.files else "")
+
+    @property
+    def content_text(self) -> str:
+        content = self.content
+        return visible(content if isinstance(content, str) else json.dumps(content, indent=2, ensure_ascii=False))
+
+    @property
+    def files_text(self) -> str:
+        return visible(self.files)
 
     @property
     def commands(self) -> list[str]:
@@ -61,12 +73,12 @@ class Question(BaseModel, frozen=True):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text[:_CARD_CHARS]))])
         paragraphs = [self.notice, f"{fence}\n{text[:_CARD_CHARS]}\n{fence}"]
         if len(text) > _CARD_CHARS:
-            paragraphs.append("**This is only the beginning.** Read all of it with `airflow agents pending`.")
+            paragraphs.append("**This is only the beginning.** Read all of it in the Agent tab.")
         if not replaceable:
             paragraphs.append(
                 f"This card always shows the task's first question, `{self.code}`. If that was answered and the task "
-                "waits again, a later one is open. Read it under the key `agents/question` in the Task State Store "
-                "tab, or with `airflow agents pending`, and put its code in the form below."
+                "waits again, a later one is open. Read and answer it in the task's **Agent** tab, or read it with "
+                "`airflow agents pending` and put its code in the form below."
             )
         options = [APPROVE, REJECT] if replaceable and self.kind == "tool" else [APPROVE, CHANGES, REJECT]
         return {

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_ai import ModelResponse, RunContext
+from pydantic_ai import ModelResponse, RunContext, UserPromptPart
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import (
     AbstractCapability,
@@ -35,6 +35,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.journal.fingerprint import Fingerprinter, argument_digest
+from airflow_provider_agents.journal.report import clip
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.tools import RecordedToolset, pending_step
 from airflow_provider_agents.journal.values import Mask, masked
@@ -120,6 +121,8 @@ class _Backend(JournalCallableOperationBackend[None]):
             reply = entry.data.get("response", entry.data)
             _tidy(reply["parts"], mask)
             entry.usage = _priced(reply)
+            if prompts := [part.content for part in cache_key[1][-1].parts if isinstance(part, UserPromptPart)]:
+                entry.shown = {"Prompt": clip(mask("\n".join(map(_text, prompts))))}
             said = [part["content"] for part in reply["parts"] if part["part_kind"] == "text"]
             return {"text": "\n".join(said)} if said else {}
 
@@ -137,6 +140,11 @@ class _Backend(JournalCallableOperationBackend[None]):
             arguments = argument_digest([part for part in cache_key if not isinstance(part, RunContext)])
             entry = await self.scope.operation(name.removeprefix("agent__"), arguments, operate)
         return entry.data
+
+
+def _text(prompt: Any) -> str:
+    parts = [prompt] if isinstance(prompt, str) else prompt
+    return "\n".join(part if isinstance(part, str) else f"({type(part).__name__})" for part in parts)
 
 
 def _tidy(parts: list[dict[str, Any]], mask: Mask) -> None:

@@ -71,6 +71,8 @@ class Entry(BaseModel):
     usage: Usage | None = None
     seconds: float = 0
     data: Any = None
+    shown: dict[str, str] = Field(default_factory=dict)
+    """For people alone, and clipped: what went into the step, and the files that it changed."""
     checkpoints: dict[str, tuple[str | None, str]] = Field(default_factory=dict)
     """The checkpoint before and after it, for each workspace that it used."""
 
@@ -105,6 +107,7 @@ class Head(BaseModel):
     max_tries: int = 0
     succeeded: bool = False
     checkpointed: bool = False
+    table: bool = False
     carried: dict[str, Usage] = Field(default_factory=dict)
     """What erased entries cost, by agent."""
     stopped_by: int | None = None

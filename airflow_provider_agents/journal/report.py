@@ -63,10 +63,13 @@ def _one_line(value: Any) -> str:
     return " ".join(_clip(value, _TITLE_CHARS).split())
 
 
-def _clip(value: Any, limit: int) -> str:
+def clip(value: Any, limit: int = _BODY_CHARS) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    if len(text) > limit:
-        text = f"{text[:limit]}… ({len(text) - limit} more characters)"
+    return f"{text[:limit]}… ({len(text) - limit} more characters)" if len(text) > limit else text
+
+
+def _clip(value: Any, limit: int) -> str:
+    text = clip(value, limit)
     # The log viewer acts on these markers wherever they appear.
     for marker in ("::group::", "::endgroup::", "##[group]", "##[endgroup]"):
         text = text.replace(marker, f"{marker[0]} {marker[1:]}")

@@ -52,6 +52,7 @@ class Batch(BaseModel):
 
     steps: list[Entry]
     usage: dict[str, Usage]
+    seconds: dict[str, float]
     progress: Progress
 
 
@@ -67,7 +68,12 @@ class TableJournal(Journal):
         self.progress = Progress()
         self._earlier: dict[str, list[tuple[str, str]]] = {}
         self._usage: dict[str, Usage] = {}
+        self._seconds: dict[str, float] = {}
         self._batches: Batches[tuple[Entry, bool]] = Batches(self._write, MAX_STEP_BYTES // 2)
+
+    async def save_head(self, *, verify: bool = False) -> None:
+        self.head.table = True
+        await super().save_head(verify=verify)
 
     def usage_by_agent(self) -> dict[str, Usage]:
         return dict(self._usage or self.head.carried)
@@ -80,9 +86,11 @@ class TableJournal(Journal):
         steps, usage, spent = [step for step, _ in items], self.usage_by_agent(), Usage()
         for step in steps:
             step.index, step.try_number = self.head.end, self.head.try_number
+            if isinstance(step.data, dict):  # The time of a child's call is in the child's own steps.
+                self._seconds[step.agent] = self._seconds.get(step.agent, 0) + step.seconds
             if step.usage:
                 usage[step.agent], spent = usage.get(step.agent, Usage()) + step.usage, spent + step.usage
-        data = from_json(dumps(Batch(steps=steps, usage=usage, progress=self.progress)))
+        data = from_json(dumps(Batch(steps=steps, usage=usage, seconds=self._seconds, progress=self.progress)))
         entry = Entry(kind="rows", step="rows", label=f"a batch with {steps[0].label}", data=data, usage=spent)
         await self.append(entry, verify=any(verify for _, verify in items))
         self._usage = usage
@@ -92,7 +100,7 @@ class TableJournal(Journal):
             super()._apply(entry)
         elif not self._opened:
             batch = Batch.model_validate(entry.data)
-            self._usage = batch.usage
+            self._usage, self._seconds = batch.usage, batch.seconds
             for step in batch.steps:
                 kept = self._earlier.setdefault(row_of(step), [])
                 if step.kind == "result":
@@ -101,7 +109,7 @@ class TableJournal(Journal):
 
     def _restart(self) -> None:
         super()._restart()
-        self._earlier, self._usage = {}, {}
+        self._earlier, self._usage, self._seconds = {}, {}, {}
 
 
 class _RowJournal(Journal):

@@ -18,6 +18,7 @@ from pydantic_core import PydanticSerializationError, ValidationError
 from airflow_provider_agents.errors import Pause, Rewound, UnrecordableStep
 from airflow_provider_agents.journal.calls import REPEAT_POLICY, Call, running_call
 from airflow_provider_agents.journal.entries import Entry, Usage
+from airflow_provider_agents.journal.report import clip
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.values import pack, unpack
 
@@ -41,6 +42,7 @@ class ToolStep:
     # For the parts of ours that a tool uses while it runs.
     state: dict[Any, Any] = field(default_factory=dict)
     checkpoints: dict[str, tuple[str | None, str]] = field(default_factory=dict)
+    shown: dict[str, str] = field(default_factory=dict)
     on_return: AsyncExitStack = field(default_factory=AsyncExitStack)
     until_recorded: AsyncExitStack = field(default_factory=AsyncExitStack)
 
@@ -57,6 +59,10 @@ class ToolStep:
             before = copy(self.ctx.usage)
             entry.data = await unit()
             entry.ok, entry.checkpoints = "returned" in entry.data["value"], self.checkpoints
+            arguments = (
+                {} if "Command" in self.shown else {"Arguments": clip(pack(self.call.args, self.scope.journal.mask))}
+            )
+            entry.shown = arguments | self.shown
             nested = self.ctx.usage - before
             entry.usage = Usage.of(nested, requests=nested.requests, tool_calls=nested.tool_calls + entry.ok)
             return {"arguments": self.call.args, **entry.data["value"]}
@@ -140,6 +146,13 @@ class ToolStep:
             if entry.scope == self.scope.path and entry.step == f"intent:{self._step}":
                 return None if entry.index in journal.head.waived else entry
         return None
+
+
+def show(name: str, text: str) -> None:
+    """Add to what people see of the running call."""
+    if running_call.get():
+        step = pending_step.get()
+        step.shown[name] = clip(step.scope.journal.mask(text))
 
 
 async def about_to_write() -> None:

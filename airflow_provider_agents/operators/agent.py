@@ -37,6 +37,7 @@ from airflow_provider_agents.journal.report import Report
 from airflow_provider_agents.journal.scope import OnDivergence
 from airflow_provider_agents.operators import inputs, jobs, outputs
 from airflow_provider_agents.operators.background import Background
+from airflow_provider_agents.operators.link import AgentRunLink
 from airflow_provider_agents.operators.waiting import Reviewers
 from airflow_provider_agents.sandbox.checkpoints import objects
 from airflow_provider_agents.subagents.definitions import CONCURRENCY
@@ -61,6 +62,7 @@ class AgentOperator(BaseOperator):
     )
     template_fields_renderers: ClassVar[dict[str, str]] = {"prompt": "md", "system_prompt": "md"}
     shallow_copy_attrs: Sequence[str] = (*TREES, *TEAM, "hitl_notifiers", "output_type", "_templates")
+    operator_extra_links = (AgentRunLink(),)
     ui_color = "#e3d7f7"
     _journal_class: ClassVar[type[Journal]] = Journal
     _implied: ClassVar[Mapping[str, Any]] = {}

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from airflow.sdk import Context
 from pydantic import Field, create_model
 
-from airflow_provider_agents.compat.branching import follow
+from airflow_provider_agents.compat.branching import follow, gate_mapped_group
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.job import Job
 from airflow_provider_agents.operators.agent import AgentOperator
@@ -31,6 +31,10 @@ class AgentBranchOperator(AgentOperator):
     def _check_own(cls, arguments: Mapping[str, Any]) -> None:
         if arguments.get("output_type", str) is not str:
             raise AgentConfigError("a branch's output is the task that it picks. Drop output_type.")
+
+    def prepare_template(self) -> None:
+        """Airflow calls this once the whole Dag is known."""
+        gate_mapped_group(self)
 
     def _job(self, job: Job) -> Job:
         tasks = sorted((task for task in self.downstream_list if not task.is_teardown), key=lambda task: task.task_id)

@@ -11,6 +11,7 @@ from pydantic_ai import RunContext
 from pydantic_ai.workspaces import Workspace
 
 from airflow_provider_agents.errors import SandboxError
+from airflow_provider_agents.journal.tools import show
 from airflow_provider_agents.sandbox.sandbox import Recipe, Sandbox
 from airflow_provider_agents.sandbox.streams import Tail, sh, streaming
 
@@ -45,6 +46,7 @@ class SandboxTools:
         """
         timeout = min(timeout_seconds or self.default_timeout, self.max_timeout)
         stdout, stderr = Tail(self.max_bytes), Tail(self.max_bytes)
+        show("Command", command)
         async with self.sandbox(ctx).use() as workspace:
             try:
                 code = await streaming(workspace).stream(sh(command), stdout, stderr, timeout=timeout)

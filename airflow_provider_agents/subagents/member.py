@@ -13,8 +13,9 @@ from pydantic_ai import UnexpectedModelBehavior, UsageLimitExceeded, UserError
 
 from airflow_provider_agents import errors
 from airflow_provider_agents.journal.entries import Usage
+from airflow_provider_agents.journal.report import clip
 from airflow_provider_agents.journal.scope import Scope
-from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.journal.values import digest, pack
 from airflow_provider_agents.subagents import external, schemas
 from airflow_provider_agents.subagents.compiler import place
 from airflow_provider_agents.subagents.nodes import Child, Definition, Described, Live
@@ -102,6 +103,8 @@ class Member:
         if not (outcome and result.success):
             entry.ok, entry.data, entry.usage = result.success, result.error_message, Usage(tool_calls=result.success)
             entry.seconds = round(asyncio.get_running_loop().time() - started, 3)
+            shown = {"Input": request.input, "Result": result.result}
+            entry.shown = {name: clip(pack(value, journal.mask)) for name, value in shown.items() if value is not None}
             await journal.append(entry)
             scope.report.finished(entry, {"input": request.input, **vars(result)})
         return result

@@ -70,9 +70,9 @@ def test_parsing_twice_gives_one_hash_and_opens_no_connection(form, in_defaults,
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_an_agents_resources_in_default_args_are_refused_with_the_way_out(form):
-    with DAG("d", default_args={"resources": {"bank": Bank().tools()}}):
-        with pytest.raises(AgentConfigError, match="Call it agent_resources"):
-            form({"durable": True})
+    defaults = {"resources": {"bank": Bank().tools()}}
+    with DAG("d", default_args=defaults), pytest.raises(AgentConfigError, match="Call it agent_resources"):
+        form({"durable": True})
 
 
 def loaded_by(statement):

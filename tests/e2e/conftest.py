@@ -14,12 +14,12 @@ def new_airflow(tmp_path_factory):
     first = Airflow(tmp_path_factory.mktemp("migrated"), tmp_path_factory.mktemp("no-dags"))
     first.run("db", "migrate")
 
-    def make(*files):
+    def make(*files, **options):
         home = tmp_path_factory.mktemp("airflow")
         shutil.copytree(first.home, home, dirs_exist_ok=True, ignore=shutil.ignore_patterns("airflow.cfg"))
         (home / "dags").mkdir()
         for path in (DAGS / file for file in files):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, home / "dags" / path.name)
-        return Airflow(home, home / "dags")
+        return Airflow(home, home / "dags", **options)
 
     return make

@@ -7,14 +7,14 @@ import pytest
 
 from airflow_provider_agents.compat.running import CARDS_ARE_REPLACED, SETTLE
 from tests.support.airflow import until
-from tests.support.typed import TYPED
+from tests.support.expected import BRANCHES_RUN, TYPED
 
 pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")
 def airflow(new_airflow):
-    with new_airflow("cluster.py", "typed.py").serving() as airflow:
+    with new_airflow("cluster.py", "typed.py", "branches.py").serving() as airflow:
         yield airflow
 
 
@@ -71,6 +71,12 @@ def test_clean_removes_what_a_killed_last_try_left_and_spares_a_live_task(airflo
 def test_typed_output_arrives_typed(airflow):
     airflow.trigger("typed").reaches("collect", "success")
     assert airflow.facts("typed") == [TYPED]
+
+
+def test_branches_skip_the_other_side_mapped_or_not(airflow):
+    airflow.trigger("branches")
+    until(lambda: airflow.api("GET", "/dags/branches/dagRuns/run")["state"] == "success", "the branches")
+    assert sorted(airflow.facts("ran")) == BRANCHES_RUN
 
 
 def test_two_approvals_and_two_review_rounds_hold_no_slot(airflow):

@@ -9,7 +9,7 @@ from grpclib import GRPCError, Status
 
 from tests.support.airflow import ROOT, until
 from tests.support.backends import IMAGE
-from tests.support.typed import TYPED
+from tests.support.expected import BRANCHES_RUN, TYPED
 
 pytestmark = pytest.mark.xdist_group("dags test")
 
@@ -144,8 +144,7 @@ def test_the_demo_runs_in_a_container_by_changing_one_line(airflow, engine):
 
 def test_branches_skip_the_other_side_mapped_or_not(airflow):
     airflow.run("dags", "test", "branches")
-    mapped = ["computed.left left", *["computed.right right"] * 2, "listed.left left", "listed.right right"]
-    assert sorted(airflow.facts("ran")) == sorted(["a", "c", "left", *mapped])
+    assert sorted(airflow.facts("ran")) == BRANCHES_RUN
 
 
 def test_the_product_review_example_counts_only_valid_scores(airflow):

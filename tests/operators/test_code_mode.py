@@ -19,7 +19,7 @@ def test_the_model_calls_tools_from_code_and_keeps_its_variables(harness):
 
 
 def test_calls_from_code_are_steps_and_reach_sandboxes_and_children(harness, log):
-    code = "await write_file(path='a', content='42'); [await read_file(path='a'), await subagent_kid(input='Go.')]"
+    code = "write_file(path='a', content='42'); [await read_file(path='a'), await subagent_kid(input='Go.')]"
     models = {
         "root": ScriptedModel(call("run_code", code=code), lambda t: str(t.results[0])),
         "kid": ScriptedModel("ok"),

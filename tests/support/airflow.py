@@ -39,10 +39,11 @@ def stop(process):
 
 
 class Airflow:
-    def __init__(self, home, dags):
+    def __init__(self, home, dags, prefix=""):
         self.home = Path(home)
         (self.home / "tmp").mkdir(parents=True, exist_ok=True)
-        self.url = f"http://127.0.0.1:{free_port()}"
+        self.port, self.users = free_port(), {}
+        self.url = f"http://127.0.0.1:{self.port}{prefix}"
         settings = {
             "CORE__DAGS_FOLDER": dags,
             "CORE__LOAD_EXAMPLES": False,
@@ -80,9 +81,8 @@ class Airflow:
     @contextmanager
     def serving(self):
         """Run an API server, a Dag processor and a scheduler."""
-        port = self.url.rpartition(":")[2]
         with (
-            self.started("api-server", "--host", "127.0.0.1", "--port", port, "--workers", "1"),
+            self.started("api-server", "--host", "127.0.0.1", "--port", str(self.port), "--workers", "1"),
             self.started("dag-processor"),
             self.started("scheduler", "--skip-serve-logs"),
             httpx.Client(base_url=self.url, timeout=60, trust_env=False) as client,
@@ -90,11 +90,25 @@ class Airflow:
 
             def token():
                 with suppress(httpx.TransportError):
-                    return client.get("/auth/token").json()["access_token"]
+                    return self.token("admin")
 
             client.headers["Authorization"] = f"Bearer {until(token, 'the API server')}"
             self.client = client
             yield self
+
+    def require_login(self, users):
+        """Each user, given with a role, has the password `<name>-password`."""
+        self.users = users
+        passwords = self.home / "simple_auth_manager_passwords.json.generated"
+        passwords.write_text(json.dumps({name: f"{name}-password" for name in users}))
+        self.env["AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS"] = "False"
+        self.env["AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS"] = ",".join(map(":".join, users.items()))
+        self.env["AIRFLOW__CORE__AUTH_MANAGER"] = "tests.support.auth.OneDagManager"
+
+    def token(self, user):
+        login = {"json": {"username": user, "password": f"{user}-password"}} if self.users else {}
+        method, url = "POST" if self.users else "GET", f"{self.url}/auth/token"
+        return httpx.request(method, url, timeout=60, trust_env=False, **login).json()["access_token"]
 
     def api(self, method, path, **body):
         response = self.client.request(method, f"/api/v2{path}", json=body or None)

@@ -18,6 +18,7 @@ from airflow_provider_agents.sandbox.streams import Sink, Source, StreamingWorks
 WORKSPACE = "/workspace"
 _MARK = "AIRFLOW_AGENTS_COMMAND"
 _PROBE_SECONDS = 20
+_KILL_ATTEMPTS = 10
 # Only built-ins, so that it works in a sandbox that has run out of processes: `read` drops the NULs of an environment.
 _KILL = """
 for pass in 1 2 3; do for folder in /proc/[0-9]*; do
@@ -58,24 +59,29 @@ class RemoteWorkspace(StreamingWorkspace):
         except WorkspaceUnavailableError:
             raise
         except Exception:
-            await self._probe(sh(_KILL, mark))
+            await self._kill(mark)
             raise
         except BaseException:
             with anyio.CancelScope(shield=True), suppress(WorkspaceUnavailableError):
-                await self._probe(sh(_KILL, mark))
+                await self._kill(mark)
             raise
         if not 0 <= code < 128:  # A signal, which is also how the end of the sandbox looks from inside.
             await self._probe(["true"])
         return code
 
-    async def _probe(self, argv: Sequence[str]) -> None:
+    async def _kill(self, mark: str) -> None:
+        for _ in range(_KILL_ATTEMPTS):  # In a sandbox that is out of processes, the runtime may fail to start it.
+            if not await self._probe(sh(_KILL, mark)):
+                return
+
+    async def _probe(self, argv: Sequence[str]) -> int | None:
         """Raise if the service says that the sandbox is gone. Any other error proves nothing."""
         try:
-            await asyncio.wait_for(self.execute(argv, Tail(1), Tail(1), None, None), _PROBE_SECONDS)
+            return await asyncio.wait_for(self.execute(argv, Tail(1), Tail(1), None, None), _PROBE_SECONDS)
         except WorkspaceUnavailableError:
             raise
         except Exception:
-            return
+            return None
 
     async def require(self, script: str) -> str:
         """Run a part of the set-up, and return its output."""

@@ -21,7 +21,7 @@ def describe(before: Snapshot, after: Snapshot) -> str:
     paths = [p for p in sorted(before.files.keys() | after.files.keys()) if _facts(before, p) != _facts(after, p)]
     for path in paths[:_MOST_PATHS]:
         old, new = before.files.get(path), after.files.get(path)
-        line = f"{'deleted' if new is None else 'changed' if old else 'added'}: {_shown(path)}"
+        line = _line(before, after, path)
         if new and stat.S_ISLNK(new.mode):
             line += f" -> {_shown(new.content)}"
         elif (file := new or old) and stat.S_ISDIR(file.mode):
@@ -38,6 +38,14 @@ def describe(before: Snapshot, after: Snapshot) -> str:
     if len(paths) > _MOST_PATHS:
         lines.append(f"and {len(paths) - _MOST_PATHS} more, not shown")
     return "\n\n".join(["\n".join(lines), *diffs])
+
+
+def listed(before: Snapshot, after: Snapshot, paths: list[str]) -> list[str]:
+    return [_line(before, after, path) for path in sorted(paths) if _facts(before, path) != _facts(after, path)]
+
+
+def _line(before: Snapshot, after: Snapshot, path: str) -> str:
+    return f"{'deleted' if path not in after.files else 'changed' if path in before.files else 'added'}: {_shown(path)}"
 
 
 def _facts(snapshot: Snapshot, path: str) -> tuple[int, str] | None:

@@ -14,7 +14,7 @@ from airflow_provider_agents.journal import chain
 from airflow_provider_agents.journal.calls import running_call
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.journal import Journal
-from airflow_provider_agents.journal.tools import pending_step
+from airflow_provider_agents.journal.tools import pending_step, show
 from airflow_provider_agents.sandbox import transfer
 from airflow_provider_agents.sandbox.checkpoints import changes
 from airflow_provider_agents.sandbox.checkpoints.mirror import Mirror
@@ -63,7 +63,10 @@ class CheckpointedSandbox(Sandbox):
         except SandboxError as mistake:
             result, error = None, mistake
         if writes:
+            earlier = self._mirror.snapshot
             await self._save()
+            if (saved := self._mirror.snapshot) is not earlier:
+                show("Files", "\n".join(changes.listed(earlier, saved, saved.touched)))
             step.checkpoints[self.name] = before, self._mirror.snapshot.id or before
         if error:
             raise error

@@ -36,6 +36,8 @@ class Snapshot:
     files: dict[str, File] = field(default_factory=dict)
     chunks: dict[str, tuple[str, int, int]] = field(default_factory=dict)
     """The pack, offset and length of each chunk."""
+    touched: list[str] = field(default_factory=list)
+    """What differs from the parent, if this process made the snapshot."""
 
     @classmethod
     def load(cls, objects: Objects, checkpoint: str | None) -> Snapshot:
@@ -109,7 +111,7 @@ class Writer:
         for path in removed:
             del files[path]
         packed = {chunk: (pack, *where) for pack, chunks in self._packs.items() for chunk, where in chunks.items()}
-        return Snapshot(parent.objects, name, files, parent.chunks | packed)
+        return Snapshot(parent.objects, name, files, parent.chunks | packed, [*changed, *removed])
 
     def _flush(self) -> None:
         if self._pack:

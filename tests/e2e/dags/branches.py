@@ -1,6 +1,7 @@
 """Branches: plain, and in groups that are mapped over a list and over a task's result."""
 
 from airflow.providers.agents import AgentBranchOperator
+from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, task, task_group
 
 from airflow_provider_agents.testing import ScriptedModel
@@ -26,7 +27,7 @@ with DAG("branches"):
 
     @task
     def sides():
-        return ["right", "left", "right"]
+        return ["right", "left"]
 
     @task_group
     def route(side):
@@ -34,7 +35,8 @@ with DAG("branches"):
         def pick(side, ti=None):
             return ti.task_id.replace("pick", side)
 
-        pick(side) >> [step("left", side), step("right", side)]
+        pick(side) >> [step("left", side), step("right", side), empty := EmptyOperator(task_id="empty")]
+        empty >> step("after_empty", side)
 
     route.override(group_id="listed").expand(side=["left", "right"])
     route.override(group_id="computed").expand(side=sides())

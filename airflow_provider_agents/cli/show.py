@@ -1,0 +1,91 @@
+"""`airflow agents show`."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from argparse import Namespace
+from contextlib import suppress
+from typing import Any
+
+from airflow.utils.cli import suppress_logs_and_warning
+
+from airflow_provider_agents.compat import database
+from airflow_provider_agents.history.run import NoRun, Run, duration, money, read
+from airflow_provider_agents.journal.entries import Usage
+
+
+@suppress_logs_and_warning
+def show(args: Namespace) -> None:
+    if args.task_id is None:
+        _totals(args)
+        return
+    if (ti := database.task_instance(args.dag_id, args.run_id, args.task_id, args.map_index)) is None:
+        raise SystemExit("There is no such task instance. Check the ids, and give --map-index for a mapped task.")
+    try:
+        run = read(ti)
+    except NoRun as why_not:
+        raise SystemExit(str(why_not)) from None
+    if args.output == "json":
+        print(json.dumps(run.model_dump(exclude={"page", "pages"}), indent=2, default=_json))
+    else:
+        _print(run)
+
+
+def _print(run: Run) -> None:
+    print(
+        f"{_name(run)}: {run.state}, {run.tries} tries, {duration(run.seconds)}, {_spent(run.usage)}",
+        *run.notes,
+        sep="\n",
+    )
+    if run.replayed.steps:
+        print(f"Replay saved {run.replayed.steps} steps: {_spent(run.replayed.usage)}")
+    for name, spend in run.by_agent.items():
+        print(f"  {name}: {duration(spend.seconds)}, {_spent(spend.usage)}")
+    for step in run.steps:
+        facts: list[Any] = [step.row, step.depth and step.agent, f"try {step.try_number}", duration(step.seconds)]
+        facts += [not step.ok and "not successful", step.withdrawn and "set aside"]
+        lines = [f"{step.kind}: {step.title} ({', '.join(str(fact) for fact in facts if fact)})"]
+        lines += [_block(name, text) for name, text in step.details.items()] or [f"  {step.summary}"]
+        print("\n" + textwrap.indent("\n".join(lines), "    " * step.depth))
+    if run.question:
+        print(f"\nWaiting:\n{_block(run.question.subject, run.question.text)}", *run.question.commands, sep="\n")
+    if run.result is not None:
+        print(f"\nResult:\n{run.result}")
+
+
+def _totals(args: Namespace) -> None:
+    runs = []
+    for ti in database.task_instances(dag_id=args.dag_id, run_id=args.run_id):
+        with suppress(NoRun):
+            runs.append(read(ti, page=1))
+    if not runs:
+        raise SystemExit(f"No agent task has a journal in run {args.run_id!r} of {args.dag_id!r}.")
+    tasks: dict[str, list[Usage]] = {}
+    for run in runs:
+        tasks.setdefault(run.task_id, []).append(run.usage)
+    total = sum((run.usage for run in runs), Usage())
+    if args.output == "json":
+        by_task = {name: {"instances": len(all_), **sum(all_, Usage()).as_json()} for name, all_ in tasks.items()}
+        print(json.dumps({"by_task": by_task, "total": total.as_json()}, indent=2))
+        return
+    for name, usages in tasks.items():
+        print(f"{name}{f' ({len(usages)} instances)' * (len(usages) > 1)}: {_spent(sum(usages, Usage()))}")
+    print(f"Total: {_spent(total)}")
+
+
+def _name(run: Run) -> str:
+    return f"{run.dag_id}.{run.task_id}{f'[{run.map_index}]' * (run.map_index >= 0)} in {run.run_id}"
+
+
+def _spent(usage: Usage) -> str:
+    tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+    return f"{usage.requests} requests, {usage.tool_calls} tool calls, {tokens}, cost {money(usage)}"
+
+
+def _block(name: str, text: str) -> str:
+    return f"  {name}:\n" + "\n".join(f"    | {line}" for line in text.splitlines())
+
+
+def _json(value: Any) -> Any:
+    return value.isoformat() if hasattr(value, "isoformat") else float(value)

@@ -1,0 +1,203 @@
+"""One task instance's run, read from Airflow's database."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from airflow_provider_agents.compat import database
+from airflow_provider_agents.errors import JournalError
+from airflow_provider_agents.history.steps import Step, nested, step_of, text_of
+from airflow_provider_agents.human.questions import KEY, Question
+from airflow_provider_agents.journal.entries import Entry, Head, Usage, unseal
+from airflow_provider_agents.journal.journal import HEAD
+from airflow_provider_agents.journal.rows import Batch, Progress
+from airflow_provider_agents.journal.store import PREFIX
+
+STEPS_PER_PAGE = 100
+_BATCHES_PER_PAGE = 10
+_KEYS_PER_READ = 50
+_MOST_DIFF_LINES = 2000
+
+
+class NoRun(Exception):
+    """Says why there is nothing to show."""
+
+
+class Spend(BaseModel):
+    usage: Usage = Usage()
+    seconds: float = 0
+    steps: int = 0
+
+    def add(self, step: Step) -> None:
+        self.usage, self.steps = self.usage + (step.usage or Usage()), self.steps + 1
+        self.seconds += step.seconds * (step.kind != "agent")  # A child's time is in its own steps.
+
+
+class Run(BaseModel):
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    state: str | None
+    tries: int
+    seconds: float = 0
+    """From the first step to the last, waits included."""
+    result: str | None = None
+    exports: dict[str, str] = {}
+    usage: Usage = Usage()
+    by_agent: dict[str, Spend] = {}
+    replayed: Spend = Spend()
+    """The steps of earlier tries that the last one did not have to run."""
+    progress: Progress | None = None
+    question: Question | None = None
+    changes: str = ""
+    """How the output under review differs from the one before."""
+    notes: list[str] = []
+    steps: list[Step] = []
+    page: int = 1
+    pages: int = 1
+
+
+def read(ti: Any, page: int | None = None) -> Run:
+    """Return the run with one page of its steps, or all of them. Page 0 is the last."""
+    store = database.StoredState(ti)
+    if (stored := store.get(PREFIX + HEAD)) is None:
+        raise NoRun(_why_not(ti))
+    try:
+        head = unseal(Head, stored, "its head")
+        run = Run(tries=ti.try_number, state=ti.state, **{name: getattr(ti, name) for name in database.IDENTITY})
+        _Reader(store, head, run).fill(page)
+    except JournalError as error:
+        raise NoRun(str(error)) from error
+    return run
+
+
+def _why_not(ti: Any) -> str:
+    if "agent" not in (ti.custom_operator_name or ti.operator or "").lower():
+        return "This task has not run an agent, so there is nothing to show."
+    if ti.state in ("success", "failed"):
+        return "This task has no journal. Airflow deletes task state after 30 days by default, so it may have expired."
+    return "This task has not started its agent yet."
+
+
+class _Reader:
+    def __init__(self, store: database.StoredState, head: Head, run: Run) -> None:
+        self.store, self.head, self.run = store, head, run
+        self.times: list[float] = []
+
+    def fill(self, page: int | None) -> None:
+        run, head = self.run, self.head
+        end = self._end()
+        run.by_agent = {agent: Spend(usage=usage) for agent, usage in head.carried.items()}
+        if head.carried:
+            run.notes.append("The steps were erased when the run ended, as keep_transcript=False asks.")
+        if head.table and not head.carried:
+            self._table(end, page)
+        else:
+            self._single(end, page)
+        run.usage = sum((spend.usage for spend in run.by_agent.values()), Usage())
+        if self.times:
+            run.seconds = (datetime.now(UTC).timestamp() if run.state == "running" else max(self.times)) - min(
+                self.times
+            )
+
+    def _single(self, end: int, page: int | None) -> None:
+        run, steps, drafts = self.run, [], []
+        standing: dict[tuple[str, str], Step] = {}
+        for entry in self._entries(self.head.first, end):
+            for scope, name in entry.data if entry.kind == "rewind" else ():
+                if (scope, name) == ("", "result"):
+                    run.result = None
+                if gone := standing.pop((scope, name), None):
+                    gone.withdrawn = True
+            if entry.kind == "answer" and entry.step.startswith("answer:review:"):
+                drafts = [entry.data.get("content")]
+            if step := step_of(entry):
+                standing[entry.scope, entry.step] = step
+                steps.append((entry.model_copy(update={"data": None}), step))
+                if step.usage or step.seconds:
+                    run.by_agent.setdefault(step.agent, Spend()).add(step)
+        for step in standing.values():
+            if step.try_number < self.head.try_number and step.kind != "rewind":
+                run.replayed.add(step)
+        run.steps = nested(steps)[self._page(len(steps), STEPS_PER_PAGE, page)]
+        if run.state == "awaiting_input" and (stored := self.store.get(PREFIX + KEY)):
+            run.question = Question.load(stored)
+            if run.question.kind == "review" and drafts:
+                run.changes = _difference(drafts[0], run.question.content)
+
+    def _table(self, end: int, page: int | None) -> None:
+        """Read one page, and the last batch for its totals."""
+        run, first = self.run, self.head.first
+        last = [entry for entry in self._entries(max(first, end - 4), end) if entry.kind == "rows"]
+        next(self._entries(first, min(first + 1, end)), None)
+        if last:
+            batch = Batch.model_validate(last[-1].data)
+            run.by_agent = {n: Spend(usage=u, seconds=batch.seconds.get(n, 0)) for n, u in batch.usage.items()}
+            run.progress = None if run.result else batch.progress
+        span = range(first, end)[self._page(end - first, _BATCHES_PER_PAGE, page)]
+        result, batches = run.result, (entry for entry in self._entries(span.start, span.stop) if entry.kind == "rows")
+        entries = (step for entry in batches for step in Batch.model_validate(entry.data).steps)
+        run.steps = sorted(filter(None, map(step_of, entries)), key=_first_seen())
+        run.result = result
+
+    def _page(self, count: int, size: int, page: int | None) -> slice:
+        if page is None:
+            return slice(None)
+        self.run.pages = max(1, -(-count // size))
+        self.run.page = min(page or self.run.pages, self.run.pages)
+        return slice((self.run.page - 1) * size, self.run.page * size)
+
+    def _end(self) -> int:
+        """While a try runs, or after a kill, the head's end is only a lower bound."""
+        end, stride = self.head.end, 0 if self.head.closed else 1
+        while stride:
+            stored = self.store.get(f"{PREFIX}step/{end + stride - 1}")
+            there = stored is not None and unseal(Entry, stored, "a step").journal == self.head.id
+            end, stride = (end + stride, stride * 2) if there else (end, stride // 2)
+        return end
+
+    def _entries(self, start: int, stop: int) -> Iterator[Entry]:
+        missing = 0
+        for first in range(start, stop, _KEYS_PER_READ):
+            indexes = range(first, min(first + _KEYS_PER_READ, stop))
+            for index, stored in zip(indexes, self.store.many([f"{PREFIX}step/{n}" for n in indexes]), strict=True):
+                if stored is None:
+                    missing += 1
+                    continue
+                entry = unseal(Entry, stored, f"step {index}")
+                self.times += [entry.at.timestamp(), entry.at.timestamp() + entry.seconds]
+                if entry.kind == "result":
+                    self.run.result, self.run.exports = text_of(entry.data.get("output")), entry.data.get("exports", {})
+                yield entry
+        if missing:
+            self.run.notes.append(f"{missing} steps have expired or were deleted, and are not counted.")
+
+
+def _first_seen() -> Any:
+    order: dict[str | None, int] = {}
+    return lambda step: order.setdefault(step.row, len(order))
+
+
+def _difference(before: Any, after: Any) -> str:
+    old, new = (text_of(draft, 10**6).splitlines() for draft in (before, after))
+    if max(len(old), len(new)) > _MOST_DIFF_LINES:
+        return "The outputs are too long to compare."
+    return "\n".join(itertools.islice(difflib.unified_diff(old, new, lineterm=""), 2, None)) or "Nothing changed."
+
+
+def money(usage: Usage) -> str:
+    return "unknown" if usage.cost is None else f"${usage.cost:.{2 if usage.cost >= 1 else 4}f}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"

@@ -1,0 +1,124 @@
+"""Journal entries as the lines of a timeline."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from airflow_provider_agents.human.questions import Answer, visible
+from airflow_provider_agents.journal.entries import ROOT_AGENT, Entry, Usage
+from airflow_provider_agents.journal.report import clip
+
+_MOST_CHARS = 20_000
+_DECISIONS = {"approve": "approved", "changes": "asked for changes", "reject": "rejected"}
+_OUTCOMES = {"retry": "Correction", "failed": "Error"}
+
+
+class Step(BaseModel):
+    kind: str
+    """model, tool, command, agent, answer, operation, result or rewind."""
+    title: str
+    summary: str = ""
+    details: dict[str, str] = {}
+    ok: bool = True
+    withdrawn: bool = False
+    """A later try set it aside."""
+    agent: str
+    row: str | None
+    try_number: int
+    at: datetime
+    seconds: float
+    usage: Usage | None
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.agent == ROOT_AGENT else self.agent.count("/") + 1
+
+
+def text_of(value: Any, limit: int = _MOST_CHARS) -> str:
+    value = _readable(value)
+    return visible(clip(value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False), limit))
+
+
+def step_of(entry: Entry) -> Step | None:
+    """Return None for an entry that is only bookkeeping."""
+    kind: str = entry.kind
+    title, summary, ok = entry.label, "", entry.ok
+    details: dict[str, Any] = dict(entry.shown)
+    match entry.kind:
+        case "model":
+            title = f"Reply {entry.turn}"
+            parts = entry.data.get("response", entry.data)["parts"]
+            for name, part_kind in (("Thinking", "thinking"), ("Text", "text")):
+                details[name] = "\n".join(part["content"] for part in parts if part["part_kind"] == part_kind)
+            calls = [part for part in parts if part["part_kind"] == "tool-call"]
+            details["Output"] = next((c.get("args") for c in calls if c["tool_name"].startswith("final_result")), None)
+            summary = details["Text"] or details["Output"] or f"calls {', '.join(c['tool_name'] for c in calls)}"
+        case "tool" if not isinstance(entry.data, dict):
+            kind, title = "agent", entry.step.rpartition("/")[2].partition(":")[0].removeprefix("subagent_")
+            summary, details["Error"] = entry.data or details.get("Input", ""), entry.data
+        case "tool":
+            title, outcome = entry.step.partition(":")[0], entry.data["value"]
+            summary, result = details.get("Arguments") or details.get("Command", ""), outcome.get("returned")
+            if "Command" in details and isinstance(result, dict) and "exit_code" in result:
+                kind, ok = "command", result["exit_code"] == 0
+                details |= {"Output": result["stdout"], "Errors": result["stderr"]}
+                details["Ending"] = result.get("error") or (not ok and f"Exit code {result['exit_code']}") or None
+            else:
+                details |= {"Result": result} | {name: outcome.get(key) for key, name in _OUTCOMES.items()}
+            if "needs_approval" in outcome:
+                title, ok = f"{title} asks for approval", True
+        case "answer":
+            answer = Answer.model_validate(entry.data)
+            title = (
+                f"{answer.who} {_DECISIONS[answer.decision]}" if answer.decision in _DECISIONS else "No one answered"
+            )
+            summary, ok = answer.comment, answer.decision in ("approve", "changes")
+            details = {"Comment": answer.comment, f"Question {answer.code}": answer.content}
+        case "operation" if entry.step in ("submit", "reply"):
+            summary = details["Result"] = entry.data
+        case "result" if entry.row:
+            title, summary, details = "Result", entry.data.get("output"), {"Output": entry.data.get("output")}
+        case "rewind":
+            title = f"Set {len(entry.data)} steps aside, {entry.label.removeprefix('the rewind ')}"
+        case _:
+            return None
+    return Step(
+        kind=kind,
+        title=text_of(title),
+        summary=" ".join(text_of(summary, 300).split()),
+        details={name: text_of(value) for name, value in details.items() if value not in (None, "")},
+        ok=ok,
+        row=entry.row and text_of(entry.row, 200),
+        **{name: getattr(entry, name) for name in ("agent", "try_number", "at", "seconds", "usage")},
+    )
+
+
+def nested(steps: Iterable[tuple[Entry, Step]]) -> list[Step]:
+    """Put each call of a sub-agent before its steps, and those together, though parallel ones were interleaved."""
+    began: dict[str, int] = {}
+    keyed = []
+    for position, (entry, step) in enumerate(steps):
+        names = (f"{entry.scope}/{entry.call}" if entry.kind == "tool" else entry.scope).split("/")[1:]
+        paths = ["/".join(names[: count + 1]) for count in range(len(names))]
+        key = [began.setdefault(path, position) for path in paths]
+        keyed.append(([*key, -1 if entry.kind == "tool" else position], step))
+    return [step for _, step in sorted(keyed, key=lambda pair: pair[0])]
+
+
+def _readable(value: Any) -> Any:
+    """Strip the wrapping that the journal and XCom put round values."""
+    match value:
+        case {"$": "bytes", "data": str(data)}:
+            return f"({len(data) * 3 // 4} bytes)"
+        case {"$": "content" | "dict", "data": inner} | {"__classname__": _, "__data__": inner}:
+            return _readable(inner)
+        case dict():
+            return {key: _readable(item) for key, item in value.items()}
+        case list():
+            return [_readable(item) for item in value]
+    return value

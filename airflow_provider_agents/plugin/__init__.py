@@ -1,0 +1,31 @@
+"""The run page. Every Airflow process loads its plugins, so the page itself is imported on its first request."""
+
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+from airflow.plugins_manager import AirflowPlugin
+
+from airflow_provider_agents import address
+
+
+class _LazyApp:
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        from airflow_provider_agents.plugin.page import app
+
+        await app(scope, receive, send)
+
+
+_TAB = address.ROUTE.format(dag_id="{DAG_ID}", run_id="{RUN_ID}", task_id="{TASK_ID}") + "?map_index={MAP_INDEX}"
+
+
+class AgentsPlugin(AirflowPlugin):
+    name = "agents"
+    fastapi_apps: ClassVar[list[Any]] = [{"name": "Agent runs", "app": _LazyApp(), "url_prefix": address.MOUNT}]  # type: ignore[misc]
+    external_views: ClassVar[list[Any]] = [  # type: ignore[misc]
+        {
+            "name": "Agent",
+            "href": urlsplit(address.base_url()).path + address.MOUNT + _TAB,
+            "destination": "task_instance",
+            "url_route": "agent",
+        }
+    ]

@@ -1,0 +1,103 @@
+import json
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+from airflow.providers.agents import AgentDefinition, AgentTableOperator, current_team
+from pydantic_ai import FunctionToolset
+
+from airflow_provider_agents.compat import database
+from airflow_provider_agents.history.run import NoRun, read
+from airflow_provider_agents.testing import ScriptedModel, call
+from airflow_provider_agents.testing.task import Instance
+from tests.support.agents import Bank, agent, retry
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """Read what an instance stored, as if it were in Airflow's database."""
+
+    def shown(instance, page=None, state="success"):
+        backend = SimpleNamespace(get=lambda scope, key: shown.keys.append(key) or instance.store.values.get(key))
+        monkeypatch.setattr(database, "get_state_backend", lambda: backend)
+        names = {"operator": "AgentOperator", "custom_operator_name": None, "try_number": instance.try_number}
+        return read(SimpleNamespace(**vars(instance), **names, state=state), page)
+
+    shown.keys = []
+    return shown
+
+
+def finished(task, model, *crash_at):
+    instance = Instance(task, model)
+    instance.store.crash_at = list(crash_at)
+    instance.finish()
+    return instance
+
+
+def test_children_are_nested_under_their_calls_whoever_calls_them(shown):
+    async def both() -> str:
+        return str(await current_team().gather(*(current_team().submit("kid", name) for name in "cd")))
+
+    kid = AgentDefinition(llm_conn_id="kid", toolsets=[Bank().tools()])
+    root = ScriptedModel([call("subagent_kid", input=name) for name in "ab"], call("both"), "done")
+    models = {"root": root, "kid": ScriptedModel(lambda turn: call("pay", to=turn.prompt), "ok")}
+    run = shown(finished(agent(llm_conn_id="root", subagents={"kid": kid}, toolsets=[FunctionToolset([both])]), models))
+    child = ["kid", " Reply 1", " pay", " Reply 2"]
+    titles = [" " * step.depth + step.title for step in run.steps]
+    assert titles == ["Reply 1", *child * 2, "Reply 2", "both", *child * 2, "Reply 3"]
+    assert [step.details["Result"] for step in run.steps if step.title == "pay"] == [f"paid {name}" for name in "abcd"]
+    assert (run.result, run.usage.requests, run.by_agent["kid"].usage.requests) == ("done", 11, 8)
+
+
+@pytest.mark.parametrize(("durable", "saved", "set_aside"), [(True, 2, 0), (False, 0, 2)])
+def test_steps_are_marked_with_their_try_and_replay_is_credited(shown, durable, saved, set_aside):
+    run = shown(
+        finished(agent(durable=durable, toolsets=[Bank().tools()]), ScriptedModel(call("pay", to="a"), "ok"), 2)
+    )
+    assert (run.replayed.steps, sum(step.withdrawn for step in run.steps)) == (saved, set_aside)
+    assert (run.steps[0].try_number, run.steps[-1].try_number) == (1, 2)
+
+
+def test_a_killed_run_is_read_past_its_head_and_in_pages(shown):
+    task = agent(toolsets=[Bank().tools()], usage_limits={"request_limit": None})
+    instance = Instance(task, ScriptedModel(*[call("pay", to="a")] * 70))
+    instance.store.crash_at = [123]
+    with suppress(Exception):
+        instance.attempt()
+    runs = [shown(instance, page, "failed") for page in (1, 0, 99)]
+    assert [(run.page, run.pages, len(run.steps)) for run in runs] == [(1, 2, 100), (2, 2, 23), (2, 2, 23)]
+    assert runs[0].usage.requests == 62
+
+
+def test_a_page_of_a_table_task_reads_only_its_own_batches(shown, new_db):
+    new_db("sqlite")
+    sql = "with recursive n(id) as (select 1 union all select id + 1 from n where id < 60) select id from n"
+    task = AgentTableOperator(
+        task_id="t", conn_id="db", sql=sql, key="id", row_prompt="{id}", output_table="o", concurrency=1
+    )
+    run = shown(instance := finished(task, ScriptedModel("ok")), 1)
+    assert (run.usage.requests, json.loads(run.result)["rows"], run.steps[0].row) == (60, 60, "id=1")
+    assert (run.pages > 5, len(shown.keys) < 20) == (True, True)
+    assert sum(step.kind == "result" for step in shown(instance).steps) == 60
+
+
+def test_erased_expired_and_corrupt_journals_are_explained(shown):
+    erased = shown(finished(agent(keep_transcript=False), ScriptedModel("ok")))
+    assert (erased.steps, erased.result, erased.usage.requests, "erased" in erased.notes[0]) == ([], "ok", 1, True)
+    instance = finished(agent(), ScriptedModel("ok"))
+    del instance.store.values["agents/step/0"]
+    assert "1 steps have expired" in shown(instance).notes[0]
+    instance.store.values["agents/step/1"] = "{}"
+    with pytest.raises(NoRun, match="corrupt"):
+        shown(instance)
+    instance.store.values.clear()
+    with pytest.raises(NoRun, match="may have expired"):
+        shown(retry(instance))
+
+
+def test_no_secret_and_no_terminal_escape_is_shown(shown, secret):
+    model = ScriptedModel(call("pay", to=f"{'x' * 1985}{secret}"), "\x1b[2J\u202e")
+    instance = finished(agent(prompt=f"Use {secret}.", toolsets=[Bank().tools()]), model)
+    run = shown(instance).model_dump_json()
+    assert run.count("***") > 1
+    assert (secret[:5] in run, shown(instance).result) == (False, r"\x1b[2J\u202e")
