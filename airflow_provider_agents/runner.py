@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextvars
 import itertools
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai import Agent, AgentRunResult, RunUsage, UnexpectedModelBehavior
@@ -71,6 +71,21 @@ class Shared:
     resources: Resources
     path: str = ""
     answered: Callable[[], Awaitable[None]] | None = None
+    agents: list[Agent[Any, Any]] = field(default_factory=list)
+    """Holds the one agent that serves every row, since building it costs as much as running it."""
+
+
+_row_run: contextvars.ContextVar[Run] = contextvars.ContextVar("row_run")
+
+
+@dataclass(frozen=True)
+class _OfRunningRow:
+    """Stands for a part of whichever row's run is calling."""
+
+    part: str
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(_row_run.get(), self.part), name)
 
 
 class Run:
@@ -85,6 +100,9 @@ class Run:
         self.desk = Desk(journal, job.reply, job.answer_within, lambda: guard.refuse([rules.APPROVAL]), self.pool.files)
         identity = digest(job.identity, journal.head.generation)
         self.crew = Crew(job.live, identity, contextvars.copy_context(), self._child, lambda: not guard.fleeting)
+        self.root = Member(self.crew, job.plan, self.scope)
+        if row:
+            self.root.resources = row.resources
 
     async def finish(self) -> Done:
         job, journal, scope = self.job, self.journal, self.scope
@@ -119,20 +137,10 @@ class Run:
 
     async def _converse(self) -> AgentRunResult[Any]:
         """Run the root, and again with each request for changes, until an output stands."""
-        job, root = self.job, Member(self.crew, self.job.plan, self.scope)
+        job, root = self.job, self.root
         running_member.set(root)
-
-        async def require_exports(output: Any) -> Any:
-            await self.pool.require_exports(self.scope)
-            return output
-
-        async with root.resources:
-            root.resources = self.row.resources if self.row else root.resources
-            params = {**job.agent_params}
-            deps = params.pop("deps", None)
-            params["capabilities"] = [*job.capabilities, *(params.get("capabilities") or ())]
-            agent = self._agent(root, await root.toolsets(), job.system_prompt, job.output_type, params)
-            agent.output_validator(require_exports)
+        async with nullcontext() if self.row else root.resources:
+            agent, deps = await self._root_agent(), job.agent_params.get("deps")
             prompt, history, usage = job.prompt, job.history, RunUsage()
             for number in itertools.count(1):
                 options: dict[str, Any] = {"usage": usage, "usage_limits": job.limits, "deps": deps}
@@ -148,6 +156,24 @@ class Run:
                     break
                 prompt, history = f"A reviewer asks for changes to your answer:\n\n{changes}", result.all_messages()
             return result
+
+    async def _root_agent(self) -> Agent[Any, Any]:
+        async def require_exports(output: Any) -> Any:
+            await self.pool.require_exports(self.scope)
+            return output
+
+        job, toolsets = self.job, await self.root.toolsets()
+        params = {name: value for name, value in job.agent_params.items() if name != "deps"}
+        params["capabilities"] = [*job.capabilities, *(params.get("capabilities") or ())]
+        if self.row is None:
+            agent = self._agent(self.root, toolsets, job.system_prompt, job.output_type, params)
+            agent.output_validator(require_exports)
+            return agent
+        _row_run.set(self)
+        if not self.row.agents:
+            root: Any = _OfRunningRow("root")
+            self.row.agents.append(self._agent(root, toolsets, job.system_prompt, job.output_type, params))
+        return self.row.agents[0]
 
     async def _child(self, child: Member, toolsets: list[Any], prompt: str, session_id: str) -> Any:
         plan, output_type = child.plan, self.job.live[f"{child.at}output_type"]
@@ -168,7 +194,9 @@ class Run:
         params = {"name": name, "retries": _RETRIES, **given}
         extra = params.get("instructions") or []
         settings = params.get("model_settings") or {}
-        engine = Engine(member.scope, self.pool, self.guard, self.desk)
+        parts: Any = member.scope, self.pool, self.guard, self.desk
+        if isinstance(member, _OfRunningRow):
+            parts = map(_OfRunningRow, ("scope", "pool", "guard", "desk"))
         params.update(
             instructions=list(filter(None, [system_prompt, *(extra if isinstance(extra, list | tuple) else [extra])])),
             toolsets=[
@@ -176,7 +204,7 @@ class Run:
                 *(params.get("toolsets") or ()),
                 *([Delegation(member)] if member.plan.subagents else ()),
             ],
-            capabilities=[*self.job.instrumentation, *(params.get("capabilities") or ()), engine],
+            capabilities=[*self.job.instrumentation, *(params.get("capabilities") or ()), Engine(*parts)],
             model_settings=settings if callable(settings) else {"cache": True, **settings},
         )
         return Agent(self.job.models[member.plan.llm_conn_id, member.plan.model_id], output_type=output_type, **params)

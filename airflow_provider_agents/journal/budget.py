@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 
 from pydantic_ai import UsageLimits
 
@@ -13,9 +14,13 @@ from airflow_provider_agents.journal.journal import Journal
 
 
 class Budget:
-    def __init__(self, journal: Journal, limits: UsageLimits | None) -> None:
+    def __init__(self, journal: Journal, limits: UsageLimits | None, requests_at_once: int | None = None) -> None:
         self._journal, self._limits = journal, limits
         self._in_flight: Counter[str] = Counter()
+        self._requests = asyncio.Semaphore(requests_at_once) if requests_at_once else None
+
+    def place_for(self, kind: str) -> AbstractAsyncContextManager[None]:
+        return self._requests if self._requests and kind == "model" else nullcontext()
 
     @contextmanager
     def spending(self, kind: str) -> Iterator[None]:

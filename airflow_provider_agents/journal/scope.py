@@ -90,10 +90,11 @@ class Scope:
             self.report.skipped(recorded)
             record_durable_unit(executed=False)
             return recorded
-        started = time.monotonic()
         with self.budget.spending(step.kind):
             try:
-                details = await work(step)
+                async with self.budget.place_for(step.kind):
+                    started = time.monotonic()
+                    details = await work(step)
             except Exception as error:
                 self._step_error = error
                 raise

@@ -21,7 +21,7 @@ from airflow_provider_agents.journal.report import Logger, Report
 from airflow_provider_agents.journal.rows import Batches, TableJournal
 from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.sandbox.ledger import Ledger
-from airflow_provider_agents.subagents.member import FATAL, Member
+from airflow_provider_agents.subagents.member import FATAL
 from airflow_provider_agents.subagents.nodes import Live
 
 _REQUESTS_PER_ROW = 50
@@ -55,15 +55,17 @@ class TableRun:
     async def run(self, rows: Iterable[Row]) -> None:
         job, journal = self.job, self.journal
         self._ledger, self._quiet = Ledger(journal.store, self.report.log), Report(_Warnings(self.report.log))
-        self._asking, self._writes = asyncio.Semaphore(self.concurrency), Batches(self._write, _ROWS_PER_WRITE)
+        # A few spare rows keep the model busy while others wait for the journal.
+        self._asking = asyncio.Semaphore(self.concurrency + self.concurrency // 4 * 2)
+        self._writes = Batches(self._write, _ROWS_PER_WRITE)
         self._started = self._logged = time.monotonic()
         self._replayed = 0
         whole = runner.Run(job, journal, self.report, self._ledger)
-        resources = Member(whole.crew, job.plan, whole.scope).resources
-        self._shared = runner.Shared(Budget(journal, job.limits), resources)
+        resources = whole.root.resources
+        self._shared = runner.Shared(Budget(journal, job.limits, self.concurrency), resources)
         whole.pool.admit = whole.guard.refuse_in_table
         # Rows whose results are still being written hold no place at the model.
-        room = asyncio.Semaphore(2 * self.concurrency)
+        room = asyncio.Semaphore(3 * self.concurrency)
         try:
             async with whole.pool, resources, AsyncExitStack() as toolsets:
                 for toolset in (job.live[item.live] for item in job.plan.toolsets if isinstance(item, Live)):

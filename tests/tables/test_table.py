@@ -228,7 +228,7 @@ def test_limits_cover_the_whole_task(new_db):
     assert run_task(table(usage_limits={"total_tokens_limit": 900}), model).output["rows"] == 60
 
 
-def test_no_more_rows_are_asked_at_once_than_concurrency(lite):
+def test_no_more_requests_are_made_at_once_than_concurrency(lite):
     now, seen = [], []
 
     async def reply(turn):
@@ -237,8 +237,8 @@ def test_no_more_rows_are_asked_at_once_than_concurrency(lite):
         seen.append(len(now))
         return score(now.pop())
 
-    run_task(table(concurrency=2), ScriptedModel(reply))
-    assert max(seen) == 2
+    run_task(table(concurrency=4), ScriptedModel(reply))
+    assert max(seen) == 4
 
 
 def test_rows_share_resources_have_children_and_keys_of_their_own(lite):
