@@ -15,7 +15,7 @@ export AIRFLOW__CORE__DAGS_FOLDER := $(CURDIR)/dags
 export AIRFLOW__CORE__LOAD_EXAMPLES := False
 export PYDANTIC_AI_NO_VERSION_CHECK := 1
 
-.PHONY: demo ui test lint bench shell constraints bubblewrap
+.PHONY: demo ui test lint bench chaos shell constraints bubblewrap
 
 demo: $(AIRFLOW_HOME)/.ready bubblewrap
 	$(VENV)/bin/airflow dags test agents_demo
@@ -32,8 +32,13 @@ lint: $(READY)
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-bench: $(READY) bubblewrap
+bench: $(READY) .venv-ours/.ready .venv-peer/.ready bubblewrap
+	@scripts/need zstd
 	$(VENV)/bin/python -m tests.benchmarks $(ARGS)
+
+chaos: $(READY) bubblewrap
+	@scripts/need postgresql redis-server
+	$(VENV)/bin/python -m tests.chaos $(ARGS)
 
 # A shell in which `airflow` is this folder's Airflow.
 shell: $(AIRFLOW_HOME)/.ready bubblewrap
@@ -54,6 +59,14 @@ $(VENV)/bin/uv:
 $(READY): $(VENV)/bin/uv pyproject.toml constraints$(SUFFIX).txt
 	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV) --constraint constraints$(SUFFIX).txt \
 		--requirement pyproject.toml --editable . $(if $(NEXT),$(NEXT_PARTS),$(ALL_PARTS))
+	touch $@
+
+# To be measured, each provider has an environment with nothing else in it, on the same Airflow and pydantic-ai.
+.venv-ours/.ready: WHAT := --editable .
+.venv-peer/.ready: WHAT := 'apache-airflow-providers-common-ai[openai]==1.0.0'
+.venv-ours/.ready .venv-peer/.ready: $(READY)
+	$(VENV)/bin/uv venv --quiet --clear --python $(VENV)/bin/python $(@D)
+	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(@D) --constraint constraints.txt apache-airflow $(WHAT)
 	touch $@
 
 $(AIRFLOW_HOME)/.ready: $(READY)

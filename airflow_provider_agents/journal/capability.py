@@ -38,7 +38,7 @@ from airflow_provider_agents.journal.fingerprint import Fingerprinter, argument_
 from airflow_provider_agents.journal.report import clip
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.tools import RecordedToolset, pending_step
-from airflow_provider_agents.journal.values import Mask, masked
+from airflow_provider_agents.journal.values import Mask, masked, without_zeros
 
 _ID = "airflow_journal"
 _TOOL_CALL = CapabilityOperationId(_ID, operation="tool")
@@ -121,6 +121,9 @@ class _Backend(JournalCallableOperationBackend[None]):
             reply = entry.data.get("response", entry.data)
             _tidy(reply["parts"], mask)
             entry.usage = _priced(reply)
+            reply["usage"] = without_zeros(reply["usage"])
+            for name in [name for name, value in reply.items() if value is None]:
+                del reply[name]
             if prompts := [part.content for part in cache_key[1][-1].parts if isinstance(part, UserPromptPart)]:
                 entry.shown = {"Prompt": clip(mask("\n".join(map(_text, prompts))))}
             said = [part["content"] for part in reply["parts"] if part["part_kind"] == "text"]

@@ -20,7 +20,7 @@ from airflow_provider_agents.journal.calls import REPEAT_POLICY, Call, running_c
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.journal.report import clip
 from airflow_provider_agents.journal.scope import Scope
-from airflow_provider_agents.journal.values import pack, unpack
+from airflow_provider_agents.journal.values import pack, unpack, without_zeros
 
 # pydantic-ai's own tools change the state of the run and nothing else, so replay must run them.
 _UNRECORDED_KINDS = ("capability-load", "tool-search")
@@ -58,6 +58,7 @@ class ToolStep:
         async def work(entry: Entry) -> dict[str, Any]:
             before = copy(self.ctx.usage)
             entry.data = await unit()
+            entry.data["usage_delta"] = without_zeros(entry.data["usage_delta"])
             entry.ok, entry.checkpoints = "returned" in entry.data["value"], self.checkpoints
             arguments = (
                 {} if "Command" in self.shown else {"Arguments": clip(pack(self.call.args, self.scope.journal.mask))}

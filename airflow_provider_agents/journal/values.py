@@ -63,6 +63,11 @@ def masked(data: Any, mask: Mask) -> Any:
     return data
 
 
+def without_zeros(counts: dict[str, Any]) -> dict[str, Any]:
+    """pydantic-ai's usage has a dozen counters, which would be a quarter of the journal."""
+    return {name: count for name, count in counts.items() if count}
+
+
 def size_of(data: Any) -> int:
     """The bytes of content in packed data, before any escaping."""
     match data:

@@ -2,11 +2,16 @@ import statistics
 import time
 
 
-def row(name, value, unit, *, most=None, least=None, detail=""):
-    met = value <= most if least is None else value >= least
-    target = f"at most {most}{unit}" if least is None else f"at least {least}{unit}"
-    result = f"{value:,.{2 if value < 100 else 0}f}{unit}" + (f" ({detail})" if detail else "")
-    return f"| {name} | {result} | {target} | {'met' if met else 'MISSED'} |"
+def row(name, value, unit, *, most=None, least=None, peer=None, detail=""):
+    def shown(number):
+        return "" if number is None else f"{number:,.{2 if number < 100 else 0}f}{unit}"
+
+    target = f"at least {least}{unit}" if least else f"at most {most}{unit}" if most else ""
+    verdicts = ["met" if (value >= least if least else value <= most) else "MISSED"] if target else []
+    verdicts += ["behind the peer"] * (peer is not None and value > peer)
+    return (
+        f"| {name} | {shown(value)}{f' ({detail})' * bool(detail)} | {shown(peer)} | {target} | {', '.join(verdicts)} |"
+    )
 
 
 def medians(*jobs, rounds, clock=time.perf_counter):

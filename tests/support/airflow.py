@@ -42,7 +42,7 @@ class Airflow:
     def __init__(self, home, dags, prefix=""):
         self.home = Path(home)
         (self.home / "tmp").mkdir(parents=True, exist_ok=True)
-        self.port, self.users = free_port(), {}
+        self.port, self.users, self.programs = free_port(), {}, BIN
         self.url = f"http://127.0.0.1:{self.port}{prefix}"
         settings = {
             "CORE__DAGS_FOLDER": dags,
@@ -62,7 +62,8 @@ class Airflow:
         self.env["PATH"] = f"{BIN}:{self.env['PATH']}"
 
     def run(self, *args, check=True, **env):
-        done = subprocess.run([BIN / "airflow", *args], env=self.env | env, capture_output=True, text=True, timeout=280)
+        argv = [self.programs / "airflow", *args]
+        done = subprocess.run(argv, env=self.env | env, capture_output=True, text=True, timeout=280)
         assert not (check and done.returncode), (done.stdout + done.stderr)[-8000:]
         return done
 
