@@ -70,7 +70,8 @@ class Shared:
     budget: Budget
     resources: Resources
     path: str = ""
-    answered: Callable[[], Awaitable[None]] | None = None
+    deliver: Callable[[Any], Awaitable[None]] | None = None
+    """Takes the output before it is recorded as final, and may refuse it."""
     agents: list[Agent[Any, Any]] = field(default_factory=list)
     """Holds the one agent that serves every row, since building it costs as much as running it."""
 
@@ -112,7 +113,7 @@ class Run:
             result = await self._converse()
         except AlreadyFinished as finished:
             scope.report.skipped(finished.result)
-            return Done.model_validate(finished.result.data)
+            return await self._delivered(Done.model_validate(finished.result.data))
         except Pause as pause:
             journal.check()
             question = await self.desk.next_question(self.crew.gave_up)
@@ -124,15 +125,23 @@ class Run:
                 await scope.withdraw_failing_tail(error)
             raise
         journal.check()
-        if self.row and self.row.answered:
-            await self.row.answered()
         done = Done(
             output=masked(job.encode(result.output), journal.mask),
             history=None if job.history is None or self.row else journal.mask(result.all_messages_json().decode()),
             exports=await self.pool.export(),
             answers=[{**entry.data, "content": None} for entry in journal.standing() if entry.kind == "answer"],
         )
+        try:
+            await self._delivered(done)
+        except UnexpectedModelBehavior as refusal:
+            await scope.withdraw_failing_tail(refusal)
+            raise
         await self._record(done)
+        return done
+
+    async def _delivered(self, done: Done) -> Done:
+        if self.row and self.row.deliver:
+            await self.row.deliver(done.output)
         return done
 
     async def _converse(self) -> AgentRunResult[Any]:

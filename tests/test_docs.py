@@ -34,8 +34,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in headings
 
 
-def test_the_manual_lists_every_refused_combination():
-    text = (ROOT / "docs/sandboxes.md").read_text().replace("`", "")
-    assert all(
-        f"| {rule.name} | {rule.objection(rules.SANDBOX)} |" in text for rule in (*rules.FLAGS.values(), rules.APPROVAL)
-    )
+def combinations():
+    parts = rules.SANDBOX, rules.CODE_MODE, rules.TABLE
+    lines = [["", *(part.name for part in parts)], ["---"] * (len(parts) + 1)]
+    for resumer in (*rules.FLAGS.values(), rules.APPROVAL):
+        lines.append([resumer.name, *(f"No: {harm}" if (harm := resumer.objection(p)) else "Yes" for p in parts)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def test_the_table_of_combinations_is_the_one_that_the_rules_give():
+    assert combinations() in (ROOT / "docs/durability.md").read_text(), f"Put this in the page:\n{combinations()}"

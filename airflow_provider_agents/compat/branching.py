@@ -18,10 +18,10 @@ def follow(branch: Any, ti: Any, chosen: list[str]) -> None:
 
 def gate_mapped_group(branch: Any) -> None:
     """Airflow 3.3 ignores a branch inside a mapped group, so there each task after it checks for itself."""
-    if AIRFLOW >= (3, 4) or (group := branch.get_closest_mapped_task_group()) is None:
+    if AIRFLOW >= (3, 4) or branch.get_closest_mapped_task_group() is None:
         return
     for task in branch.downstream_list:
-        if task.get_closest_mapped_task_group() is not group or task.is_teardown:
+        if task.is_teardown:
             continue
         if not isinstance(task._pre_execute_hook, _Gate):
             task._pre_execute_hook = _Gate(set(), task._pre_execute_hook)

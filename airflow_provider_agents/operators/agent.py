@@ -142,7 +142,7 @@ class AgentOperator(BaseOperator):
         arguments = {n: v for n, v in arguments.items() if n in cls.agent_arguments()} | dict(cls._implied)
         try:
             nodes = check_arguments(arguments)
-            cls._check_own(arguments)
+            cls._check_own(task, arguments)
             if not arguments.get("serialize_output"):
                 outputs.allow_classes(arguments.get("output_type"))
             if isinstance(limits := arguments.get("usage_limits"), dict):
@@ -153,7 +153,7 @@ class AgentOperator(BaseOperator):
             XComArg.apply_upstream_relationship(task, [v for node, _ in nodes for v in inputs.templates_in(node)])
 
     @classmethod
-    def _check_own(cls, arguments: Mapping[str, Any]) -> None:
+    def _check_own(cls, task: Any, arguments: Mapping[str, Any]) -> None:
         """For a subclass to refuse more."""
 
     @classmethod

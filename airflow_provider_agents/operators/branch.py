@@ -14,6 +14,8 @@ from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.job import Job
 from airflow_provider_agents.operators.agent import AgentOperator
 
+_WAY_OUT = "Put the branch and the tasks that it picks from in one @task_group, and expand that."
+
 
 class AgentBranchOperator(AgentOperator):
     """Has an agent pick among the downstream tasks, or pick none, and skips the rest.
@@ -28,17 +30,26 @@ class AgentBranchOperator(AgentOperator):
         self.allow_multiple_branches = allow_multiple_branches
 
     @classmethod
-    def _check_own(cls, arguments: Mapping[str, Any]) -> None:
+    def _check_own(cls, task: Any, arguments: Mapping[str, Any]) -> None:
+        if task.is_mapped:
+            raise AgentConfigError(f"Airflow would skip nothing after a branch that is expanded itself. {_WAY_OUT}")
         if arguments.get("output_type", str) is not str:
             raise AgentConfigError("a branch's output is the task that it picks. Drop output_type.")
 
     def prepare_template(self) -> None:
         """Airflow calls this once the whole Dag is known."""
+        self._targets()
         gate_mapped_group(self)
 
-    def _job(self, job: Job) -> Job:
+    def _targets(self) -> list[Any]:
         tasks = sorted((task for task in self.downstream_list if not task.is_teardown), key=lambda task: task.task_id)
-        if not tasks:
+        group = self.get_closest_mapped_task_group()
+        for task in (task for task in tasks if group and task.get_closest_mapped_task_group() is not group):
+            raise AgentConfigError(f"{self.task_id!r} cannot skip {task.task_id!r} for one item. {_WAY_OUT}")
+        return tasks
+
+    def _job(self, job: Job) -> Job:
+        if not (tasks := self._targets()):
             raise AgentConfigError("there is no downstream task to pick. Write branch >> [one, other].")
         ids: Any = Literal[tuple(task.task_id for task in tasks)]
         about = "".join(f"\n{task.task_id}: {doc.strip()}" for task in tasks if (doc := task.doc_md or task.doc))

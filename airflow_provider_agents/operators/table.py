@@ -61,7 +61,7 @@ class AgentTableOperator(AgentOperator):
         super().__init__(prompt="Each row has its own.", **kwargs)
 
     @classmethod
-    def _check_own(cls, arguments: Mapping[str, Any]) -> None:
+    def _check_own(cls, task: Any, arguments: Mapping[str, Any]) -> None:
         layout_of(arguments.get("output_type", str), _names(arguments.get("key", ())))
 
     def _job(self, job: Job) -> Job:
@@ -75,17 +75,17 @@ class AgentTableOperator(AgentOperator):
         from airflow_provider_agents.tables.sink import Sink
 
         key, record_errors = _names(self.key), self.on_row_error == "record"
-        prompt = self.render_template(self.row_prompt, context) if isinstance(self.row_prompt, str) else self.row_prompt
+        render = functools.partial(self.render_template, context=context)
         where = self.output_conn_id or self.conn_id, self.output_table
         with tempfile.TemporaryFile() as spool:
             source, read = Source(spool), functools.partial(inputs.read_prompt, mask=journal.mask)
-            fill = functools.partial(source.fill, read_prompt=read, record_errors=record_errors)
-            await asyncio.to_thread(fill, self.conn_id, (self.sql, self.parameters), key, prompt)
+            fill = functools.partial(source.fill, render=render, read_prompt=read, record_errors=record_errors)
+            await asyncio.to_thread(fill, self.conn_id, (self.sql, self.parameters), key, self.row_prompt)
             layout = layout_of(self.output_type, key)
             terms = {"terms": digest(source.digest, where, job.system_prompt, job.models[None, None].model_id)}
             if (result := journal.find("result")) and (result.index, result.fingerprint) == (journal.head.first, terms):
                 return Done.model_validate(result.data)  # The rows' own records have been erased.
-            with closing(await asyncio.to_thread(Sink, *where, source.key_types, layout, record_errors)) as sink:
+            with closing(await asyncio.to_thread(Sink, *where, source, layout, record_errors)) as sink:
                 journal.progress.rows = source.count
                 await TableRun(job, journal, report, sink.write, self.concurrency, record_errors).run(source)
         done = Done(output={"table": self.output_table, "rows": source.count, "errors": journal.progress.errors})

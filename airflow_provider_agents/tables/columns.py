@@ -29,6 +29,10 @@ _TYPES: dict[frozenset[str], type] = {
 }
 
 
+class Naive(datetime):
+    """Stands for times with no zone, which a column with one would shift."""
+
+
 @dataclass(frozen=True)
 class Column:
     kind: type

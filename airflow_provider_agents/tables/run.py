@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
-from pydantic_ai import ModelAPIError, UsageLimitExceeded, UsageLimits
+from pydantic_ai import ModelAPIError, UnexpectedModelBehavior, UsageLimitExceeded, UsageLimits
 from pydantic_ai.durable_exec import replay_scope
 from pydantic_ai.toolsets import AbstractToolset
 
 from airflow_provider_agents import runner
+from airflow_provider_agents.errors import SourceError
 from airflow_provider_agents.job import Job
 from airflow_provider_agents.journal.budget import Budget
 from airflow_provider_agents.journal.report import Logger, Report
@@ -26,6 +27,7 @@ from airflow_provider_agents.subagents.nodes import Live
 
 _REQUESTS_PER_ROW = 50
 _ROWS_PER_WRITE = 500
+_HOPELESS = 25
 _LOG_EVERY_SECONDS = 15
 _ABOUT_THE_ROW = (400, 413, 422)  # Any other failure of a model would fail every row alike.
 
@@ -36,6 +38,8 @@ class Row:
     prompt: Any = None
     output: Any = None
     error: str | None = None
+    refusal: str | None = None
+    """Why the table did not take it."""
 
     @property
     def label(self) -> str:
@@ -84,26 +88,37 @@ class TableRun:
             raise self._failure
 
     async def _row(self, row: Row) -> None:
-        try:
-            if row.error is None:
-                async with AsyncExitStack() as place:
-                    await place.enter_async_context(self._asking)
-                    if self._failure:
-                        return
-                    await self._ask(row, place.aclose)
+        async def deliver(output: Any) -> None:
+            await place.aclose()
+            row.output, row.refusal = output, None
             await self._writes.put(row)
+            if row.refusal:
+                raise UnexpectedModelBehavior(self.journal.mask(f"The table refused the result: {row.refusal}"))
+
+        try:
+            async with AsyncExitStack() as place:
+                await place.enter_async_context(self._asking)
+                if self._failure:
+                    return
+                if row.error is None:
+                    await self._ask(row, deliver)
+            if row.error is not None:
+                await deliver(None)
+            progress = self.journal.progress
+            if progress.errors == progress.done >= _HOPELESS:
+                raise RuntimeError(f"The first {progress.done} rows all failed, the last with: {row.error}")
         except Exception as error:
             self._fail(row, error)
 
-    async def _ask(self, row: Row, answered: Callable[[], Awaitable[None]]) -> None:
+    async def _ask(self, row: Row, deliver: Callable[[Any], Awaitable[None]]) -> None:
         path, limits = f"/row:{digest(list(map(str, row.key.values())))}", self.job.limits or UsageLimits()
         job = replace(self.job, prompt=row.prompt, limits=replace(limits, request_limit=_REQUESTS_PER_ROW))
         journal = self.journal.row(path, self.journal.mask(row.label))
-        shared = replace(self._shared, path=path, answered=answered)
+        shared = replace(self._shared, path=path, deliver=deliver)
         this = runner.Run(replace(job, keep_transcript=True), journal, self._quiet, self._ledger, shared)
         try:
             with replay_scope():
-                row.output = (await this.finish()).output
+                await this.finish()
             self.journal.check()
             self._replayed += all(entry.index < journal.inherited for entry in journal.entries)
         except Exception as error:
@@ -121,8 +136,11 @@ class TableRun:
             self._failure = error
 
     async def _write(self, rows: list[Row]) -> None:
-        await asyncio.to_thread(self.write, rows)
-        progress = self.journal.progress
+        try:
+            await asyncio.to_thread(self.write, rows)
+        except Exception as error:
+            raise SourceError(f"Could not write to the output table: {error}") from error
+        progress, rows = self.journal.progress, [row for row in rows if row.refusal is None]
         progress.done += len(rows)
         progress.errors += sum(row.error is not None for row in rows)
         if time.monotonic() - self._logged > _LOG_EVERY_SECONDS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date, datetime
@@ -15,8 +16,9 @@ from sqlalchemy.exc import DataError, IntegrityError, NoSuchTableError
 
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.hooks.database import hook_of
-from airflow_provider_agents.tables.columns import ERROR, Column, Layout
+from airflow_provider_agents.tables.columns import ERROR, Column, Layout, Naive
 from airflow_provider_agents.tables.run import Row
+from airflow_provider_agents.tables.source import Source
 
 # The type of a new column, and the Python types of the existing ones that can hold the value.
 _TYPES: dict[type, tuple[Any, tuple[type, ...]]] = {
@@ -27,6 +29,7 @@ _TYPES: dict[type, tuple[Any, tuple[type, ...]]] = {
     str: (sa.Text(), (str,)),
     date: (sa.Date(), (date, str)),
     datetime: (sa.DateTime(timezone=True), (datetime, str)),
+    Naive: (sa.DateTime(), (datetime, str)),
     UUID: (sa.Uuid(), (UUID, str)),
     bytes: (sa.LargeBinary(), (bytes,)),
     dict: (sa.JSON(none_as_null=True), (dict, list, str)),
@@ -36,19 +39,23 @@ _TYPES: dict[type, tuple[Any, tuple[type, ...]]] = {
 class Sink:
     """Makes the table if it is missing, and refuses one that does not fit. Its methods block."""
 
-    def __init__(self, conn_id: str, name: str, keys: Mapping[str, type], layout: Layout, record_errors: bool) -> None:
+    def __init__(self, conn_id: str, name: str, source: Source, layout: Layout, record_errors: bool) -> None:
         self._engine = hook_of(conn_id).get_sqlalchemy_engine({"pool_pre_ping": True, "hide_parameters": True})
-        self._keys, self._layout, self._record_errors = list(keys), layout, record_errors
-        self._wanted = {name: Column(kind if kind in _TYPES else str) for name, kind in keys.items()}
+        self._keys, self._layout = list(source.key_types), layout
+        self._wanted = {name: Column(kind if kind in _TYPES else str) for name, kind in source.key_types.items()}
         self._wanted |= {name: Column(c.kind, c.nullable or record_errors) for name, c in layout.columns.items()}
         self._wanted |= {ERROR: Column(str, True)} if record_errors else {}
-        schema, _, table = name.rpartition(".")
+        schema, table = self._parts(name)
         try:
-            self._table = sa.Table(table, sa.MetaData(schema or None), autoload_with=self._engine, resolve_fks=False)
+            self._table = sa.Table(table, sa.MetaData(schema), autoload_with=self._engine, resolve_fks=False)
         except NoSuchTableError:
-            self._table = self._create(table, schema or None)
+            self._table = self._create(table, schema)
         self._columns = {column.name.lower(): column for column in self._table.columns}
-        if problems := self._misfits():
+        problems = self._misfits()
+        for column in self._table.columns if self._engine.dialect.name == "sqlite" else ():
+            if _holds(column) in (date, datetime):  # It keeps text, which SQLAlchemy would respell without its zone.
+                column.type = sa.Text()
+        if problems := problems or self._mangled_keys(source):
             self.close()
             raise AgentConfigError(f"the table {name} does not fit: {'; '.join(problems)}. Alter it, or name another.")
 
@@ -56,29 +63,38 @@ class Sink:
         self._engine.dispose()
 
     def write(self, rows: list[Row]) -> None:
+        """Write all but the rows whose values the table refuses, and give those their `refusal`."""
         try:
             with self._engine.begin() as connection:
                 for row in rows:
                     self._replace(connection, row)
         except (DataError, IntegrityError, OverflowError, ValueError) as error:
-            if len(rows) > 1:
-                self._write_singly(rows)
-            elif self._record_errors and rows[0].error is None:
-                rows[0].error = f"The table refused the result: {getattr(error, 'orig', error)}"
-                self.write(rows)
-            else:
-                error.add_note(f"This was the result of row {rows[0].label}.")
-                raise
-
-    def _write_singly(self, rows: list[Row]) -> None:
-        errors = []
-        for row in rows:
-            try:
+            if len(rows) == 1:
+                rows[0].refusal = str(getattr(error, "orig", error))
+                return
+            for row in rows:
                 self.write([row])
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
+
+    def _parts(self, name: str) -> tuple[str | None, str]:
+        """Read a name as SQL does. To SQLAlchemy, capitals mean that it was quoted."""
+        dialect = self._engine.dialect
+        folds = dialect.name in ("postgresql", "redshift") or dialect.requires_name_normalize
+        *above, last = (
+            sa.quoted_name(part[1:-1], True) if part[0] in '"`[' else part.lower() if folds else part
+            for part in re.findall(r'"[^"]+"|`[^`]+`|\[[^]]+\]|[^.]+', name) or ['""']
+        )
+        return (above[0] if len(above) == 1 else ".".join(above)) or None, last
+
+    def _mangled_keys(self, source: Source) -> list[str]:
+        """A key that changes on its way into a column could land on another row."""
+        for row in source:
+            for name, value in row.key.items():
+                with suppress(ValueError, ArithmeticError):
+                    (bound,) = self._bound({name: value}).values()
+                    if bound == value or str(bound) == str(value):
+                        continue
+                return [f"{name} is {self._columns[name.lower()].type}, which would change the key {value!r}"]
+        return []
 
     def _replace(self, connection: sa.Connection, row: Row) -> None:
         """Update, so that a declared table's other columns keep their values."""

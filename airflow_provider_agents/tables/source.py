@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import pickle
 import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -18,10 +19,11 @@ from uuid import UUID
 
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.hooks.database import Database
+from airflow_provider_agents.tables.columns import Naive
 from airflow_provider_agents.tables.run import Row
 
-_PLACEHOLDER = re.compile(r"\{(\w[\w ]*)(?::([^{}\s]*))?\}")
-_POSTGRES_TYPES = {20: int, 21: int, 23: int, 1082: date, 1114: datetime, 1184: datetime, 1700: Decimal, 2950: UUID}
+_PLACEHOLDER = re.compile(r"\{\{.*?\}\}|\{([^{}:]+)(?::([^{}]*))?\}", re.DOTALL)  # The first form is Jinja's.
+_POSTGRES_TYPES = {20: int, 21: int, 23: int, 1082: date, 1114: Naive, 1184: datetime, 1700: Decimal, 2950: UUID}
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Source:
         key: Sequence[str],
         row_prompt: str | Callable[[dict[str, Any]], Any],
         *,
+        render: Callable[[str], Any],
         read_prompt: Callable[[Any], Any],
         record_errors: bool,
     ) -> None:
@@ -50,15 +53,16 @@ class Source:
             keys = {name: _column(name, columns, "key") for name in key}
             codes = {column[0]: column[1] for column in described} if database.dialect == "postgres" else {}
             self.key_types = {name: _POSTGRES_TYPES.get(codes.get(keys[name], 0), str) for name in keys}
-            prompt = _formatter(row_prompt, columns) if isinstance(row_prompt, str) else row_prompt
+            prompt = _formatter(row_prompt, columns, render) if isinstance(row_prompt, str) else row_prompt
             seen: set[bytes] = set()
             total = 0
             for values in (dict(zip(columns, row, strict=True)) for row in rows):
                 row = Row({name: values[column] for name, column in keys.items()})
                 if None in row.key.values() or (mark := _hash(map(str, row.key.values()))) in seen:
                     raise AgentConfigError(f"the key {row.label} is NULL or repeated. Each row needs one of its own.")
-                if not seen:
-                    self.key_types = {name: type(value) for name, value in row.key.items()}
+                for name, value in row.key.items():  # A column of SQLite's can hold values of several types.
+                    kind = Naive if isinstance(value, datetime) and not value.tzinfo else type(value)
+                    self.key_types[name] = str if seen and kind is not self.key_types[name] else kind
                 seen.add(mark)
                 try:
                     row.prompt = read_prompt(prompt(values))
@@ -90,15 +94,22 @@ def _column(name: str, columns: list[str], argument: str) -> str:
     raise AgentConfigError(f"{argument} names {name!r}, and the query has only: {', '.join(columns)}.")
 
 
-def _formatter(template: str, columns: list[str]) -> Callable[[dict[str, Any]], str]:
-    """Fill the template in one pass, so that braces in a row stay text."""
-    found = {name: _column(name, columns, "row_prompt") for name, _ in _PLACEHOLDER.findall(template)}
-    if not found:
-        raise AgentConfigError(
-            f"row_prompt uses no column, so all rows would ask the same. Add {{{columns[-1]}}}, say."
-        )
+def _formatter(template: str, columns: list[str], render: Callable[[str], Any]) -> Callable[[dict[str, Any]], str]:
+    """Find the placeholders before Jinja runs, so that braces in what it renders, or in a row, stay text."""
+    fields, mark = [], uuid.uuid4().hex
 
-    def text(value: Any, spec: str | None) -> str:
-        return "" if value is None else format(value, spec or "")
+    def marked(match: re.Match[str]) -> str:
+        name = match[1] or ""
+        if not (name.lower() in map(str.lower, columns) or re.fullmatch(r"\w[\w!-]*(:\S*)?", match[0][1:-1])):
+            return match[0]
+        fields.append((_column(name, columns, "row_prompt"), match[2] or ""))
+        return f"{mark}{len(fields) - 1}."
 
-    return lambda row: _PLACEHOLDER.sub(lambda match: text(row[found[match[1]]], match[2]), template)
+    text = str(render(_PLACEHOLDER.sub(marked, template)))
+    if not fields:
+        raise AgentConfigError(f"row_prompt uses no column, so all rows would ask alike. Add {{{columns[-1]}}}, say.")
+
+    def value(row: dict[str, Any], column: str, spec: str) -> str:
+        return "" if row[column] is None else format(row[column], spec)
+
+    return lambda row: re.sub(rf"{mark}(\d+)\.", lambda match: value(row, *fields[int(match[1])]), text)

@@ -18,6 +18,8 @@ from airflow_provider_agents.errors import AgentConfigError, SourceError
 from airflow_provider_agents.toolsets.base import MAX_BYTES, MAX_ROWS, DataToolset, clipped, names
 
 _SLIPS = (ValueError, TypeError, LookupError, FileNotFoundError)
+_REFUSED_STATEMENTS = {"ProgrammingError", "DataError", "IntegrityError"}  # DB-API fixes the names, not the classes.
+_TRANSPORT = ("auth", "cert", "extra_options", "headers", "proxies", "verify")  # They could send credentials elsewhere.
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -77,9 +79,9 @@ class HookToolset(DataToolset):
             try:
                 result = await asyncio.to_thread(blocking, given | self._pinned)
                 return self._bounded(await result) if inspect.isawaitable(result) else result
-            except _SLIPS as error:
-                raise ModelRetry(f"{type(error).__name__}: {clipped(str(error), 1000)}") from error
             except Exception as error:
+                if _is_slip(error):
+                    raise ModelRetry(f"{type(error).__name__}: {clipped(str(error), 1000)}") from error
                 raise SourceError(f"{method.__qualname__} failed: {type(error).__name__}: {error}") from error
 
         shown = []
@@ -87,7 +89,7 @@ class HookToolset(DataToolset):
             kind = _type_of(parameter, method)
             if parameter.kind in _VARIADIC or parameter.name in self._pinned:
                 continue
-            if kind or parameter.default is parameter.empty:
+            if (kind and parameter.name not in _TRANSPORT) or parameter.default is parameter.empty:
                 default = parameter.default if _is_plain(parameter.default) else None
                 shown.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=kind or Any, default=default))
         # A default that JSON cannot hold is shown as None, and left to the method.
@@ -96,6 +98,16 @@ class HookToolset(DataToolset):
         tool.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
         tool.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
         return Tool(tool, docstring_format="sphinx" if ":param" in (tool.__doc__ or "") else "auto")
+
+
+def _is_slip(error: Exception) -> bool:
+    responses = (getattr(link, "response", None) for link in (error, error.__context__))  # Hooks often wrap the error.
+    return (
+        isinstance(error, _SLIPS)
+        or not _REFUSED_STATEMENTS.isdisjoint(kind.__name__ for kind in type(error).__mro__)
+        or getattr(error, "sqlite_errorname", None) == "SQLITE_ERROR"
+        or any(getattr(response, "status_code", None) in (400, 404, 409, 422) for response in responses)
+    )
 
 
 def _conn_id_of(hook: Any) -> Any:

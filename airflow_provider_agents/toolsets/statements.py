@@ -1,30 +1,37 @@
-"""Which SQL a model may run. What runs is written anew from the tree that was checked, so nothing hides in the text."""
+"""Which SQL a model may run.
+
+What runs is the model's own text without its comments. SQL written back from the tree would differ in meaning.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import sqlglot
 from sqlglot import exp
 from sqlglot.dialects import Dialect
-from sqlglot.errors import ErrorLevel, SqlglotError
+from sqlglot.errors import SqlglotError
 from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
+from sqlglot.tokenizer_core import Token, TokenType
 
 from airflow_provider_agents.errors import AgentConfigError
 
 _MOST_CHARS = 100_000
 _WRITES = (exp.Insert, exp.Update, exp.Delete, exp.Merge)
-# Each of these changes something, or reaches data without naming a table.
-_NEVER = (exp.Command, exp.Into, exp.Lock, exp.NextValueFor, exp.ReadCSV, exp.ReadParquet, exp.TableFromRows, exp.Hint)
-# sqlglot knows hundreds of pure functions. One that it does not know may read any table, as query_to_xml does.
+_NEVER = (exp.Command, exp.Into, exp.Lock, exp.NextValueFor, exp.Hint, exp.Returning)
+_BUFFERING = ("mysql", "redshift")  # Their drivers load a whole result, however little is fetched.
+# sqlglot knows hundreds of functions, nearly all pure. One that it does not know may read any table.
+_REACHING = ("glob", "identifier", "next_value_for", "read_csv", "read_parquet")
 _HARMLESS = """
-    age array_position cardinality clock_timestamp date_part datetime every json_agg json_array json_array_elements
-    json_array_elements_text json_array_length json_build_array json_build_object json_each json_each_text json_typeof
-    json_valid jsonb_agg jsonb_array_elements jsonb_array_elements_text jsonb_array_length jsonb_build_array
-    jsonb_build_object jsonb_each jsonb_each_text jsonb_object_keys jsonb_typeof julianday make_date now octet_length
-    printf regexp_match regexp_matches regexp_split_to_array row row_to_json time to_json to_jsonb total trunc
-    unixepoch
+    age array_position cardinality clock_timestamp date_part datetime every isfinite json_agg json_array
+    json_array_elements json_array_elements_text json_array_length json_build_array json_build_object json_each
+    json_each_text json_quote json_tree json_typeof json_valid jsonb_agg jsonb_array_elements jsonb_array_elements_text
+    jsonb_array_length jsonb_build_array jsonb_build_object jsonb_each jsonb_each_text jsonb_extract_path
+    jsonb_extract_path_text jsonb_object_keys jsonb_typeof julianday make_date now octet_length printf regexp_match
+    regexp_matches regexp_split_to_array regexp_split_to_table row row_to_json time timezone to_json to_jsonb total
+    trunc unixepoch unnest
 """
 
 
@@ -38,25 +45,26 @@ class Statement:
     writes: bool
 
 
+@functools.cache
+def _plain_parser(parser: Any) -> Any:
+    """Read each call as a name and its arguments. sqlglot's own builders drop the arguments that they do not expect."""
+    return type("PlainParser", (parser,), {"FUNCTIONS": {}})
+
+
 class Checker:
     def __init__(self, dialect: str, tables: Sequence[str], functions: Sequence[str], *, allow_writes: bool) -> None:
-        self._dialect = Dialect.get_or_raise(dialect if Dialect.get(dialect) else None)
+        self._dialect_name, self._dialect = dialect, Dialect.get_or_raise(dialect if Dialect.get(dialect) else None)
         self._listed, self._allow_writes = ", ".join(tables), allow_writes
-        self._functions = {name.lower() for name in (*_HARMLESS.split(), *functions)}
+        known = {name.lower() for name in self._dialect.parser_class.FUNCTIONS}.difference(_REACHING)
+        self._functions = known | {name.lower() for name in (*_HARMLESS.split(), *functions)}
         try:
-            self._tables = {self._name(exp.to_table(table, dialect=self._dialect)) for table in tables}
-        except SqlglotError as error:
-            raise AgentConfigError(f"allowed_tables must be written as in SQL, quoted if need be: {error}") from None
+            self._tables = {self._name(self._parsed(table)) for table in tables}
+        except Refused as error:
+            raise AgentConfigError(f"in allowed_tables, {error} Write it as in SQL, quoted if need be.") from None
 
     def table(self, name: str) -> tuple[str, str | None, str]:
         """Return an allowed table as SQL, its schema and its name."""
-        try:
-            table: exp.Expr | None = exp.to_table(name, dialect=self._dialect)
-        except (SqlglotError, RecursionError):
-            table = None
-        if not isinstance(table, exp.Table):
-            raise Refused(f"That is no table's name. The tables are: {self._listed}.")
-        self._allow(table)
+        self._allow(table := self._parsed(name))
         *above, last = self._name(table)
         return ".".join(part.sql(self._dialect) for part in table.parts), ".".join(above) or None, last
 
@@ -64,36 +72,46 @@ class Checker:
         if len(sql) > _MOST_CHARS:
             raise Refused(f"The statement is longer than {_MOST_CHARS} characters.")
         try:
-            trees = [tree for tree in sqlglot.parse(sql, self._dialect) if tree and not isinstance(tree, exp.Semicolon)]
-            if len(trees) != 1:
+            tokens = self._dialect.tokenize(sql)
+            while tokens and tokens[-1].token_type == TokenType.SEMICOLON:
+                tokens.pop()
+            kinds = [token.token_type for token in tokens]
+            if not tokens or TokenType.SEMICOLON in kinds:
                 raise Refused("Send exactly one statement.")
-            tree = trees[0]
-            if not isinstance(tree, (exp.Query, *_WRITES) if self._allow_writes else exp.Query):
-                raise Refused(f"Only SELECT{', INSERT, UPDATE, DELETE and MERGE' * self._allow_writes} may be run.")
-            for node in tree.walk():
-                self._check(node, tree)
-            if writes := isinstance(tree, _WRITES):
-                tree.set("returning", None)
-            elif isinstance(tree, exp.Select | exp.SetOperation) and not tree.args.get("limit"):
-                tree = tree.limit(most_rows)  # Some drivers load a whole result, however little is fetched.
-            return Statement(tree.sql(self._dialect, comments=False, unsupported_level=ErrorLevel.RAISE), writes)
-        except (SqlglotError, RecursionError) as error:
+            (tree,) = _plain_parser(self._dialect.parser_class)(dialect=self._dialect).parse(tokens, sql)
+        except (SqlglotError, RecursionError, ValueError) as error:
             text = str(error).replace("\033[4m", "").replace("\033[0m", "")
             raise Refused(f"The statement cannot be read: {text[:500]}") from None
+        if not isinstance(tree, (exp.Query, *_WRITES) if self._allow_writes else exp.Query):
+            raise Refused(f"Only SELECT{', INSERT, UPDATE, DELETE and MERGE' * self._allow_writes} may be run.")
+        for node in tree.walk():
+            self._check(node, tree)
+        # sqlglot takes `(TABLE name)` for an alias. Nor may a query be in the text and not in the tree.
+        if TokenType.TABLE in kinds or kinds.count(TokenType.SELECT) > len(list(tree.find_all(exp.Select))):
+            raise Refused("Name each table in the FROM of a plain SELECT.")
+        unlimited = isinstance(tree, exp.Query) and not (tree.args.get("limit") or tree.args.get("offset"))
+        limit = f" LIMIT {most_rows}" * (unlimited and self._dialect_name in _BUFFERING)
+        return Statement(_without_comments(sql, tokens) + limit, isinstance(tree, _WRITES))
 
     def _check(self, node: exp.Expr, tree: exp.Expr) -> None:
         nested_write = isinstance(node, _WRITES) and node is not tree and not isinstance(node.parent, exp.When)
         if isinstance(node, _NEVER) or nested_write or (isinstance(node, exp.In) and node.args.get("field")):
             raise Refused(f"This is not allowed here: {node.sql(self._dialect)[:200]}")
-        if isinstance(node, exp.Func):
+        if isinstance(node, exp.Anonymous | exp.AnonymousAggFunc):
             qualified = isinstance(node.parent, exp.Dot) and node.arg_key == "expression"
             qualified |= isinstance(node.parent, exp.Table) and bool(node.parent.db)
-            unknown = isinstance(node, exp.Anonymous | exp.AnonymousAggFunc)
-            name = (node.name if unknown else node.sql_name()).lower()
-            if qualified or (unknown and name not in self._functions):
-                raise Refused(f"The function {name} is not allowed{' with a schema' * qualified}. Use standard ones.")
+            if qualified or node.name.lower() not in self._functions:
+                raise Refused(f"The function {node.name} is not allowed{' with a schema' * qualified}.")
         elif isinstance(node, exp.Table) and not isinstance(node.this, exp.Func) and not self._is_cte(node, tree):
             self._allow(node)
+
+    def _parsed(self, name: str) -> exp.Table:
+        try:
+            if isinstance(table := exp.to_table(name, dialect=self._dialect), exp.Table):
+                return table
+        except (SqlglotError, RecursionError):
+            pass
+        raise Refused(f"{name[:200]!r} is no table's name. The tables are: {self._listed}.")
 
     def _allow(self, table: exp.Table) -> None:
         if not all(isinstance(part, exp.Identifier) for part in table.parts) or self._name(table) not in self._tables:
@@ -105,15 +123,27 @@ class Checker:
             return False
         if table.parent.parent is tree and isinstance(tree, exp.Delete):
             return False
-        name, visible, path = self._name(table), [], [table]
+        path: list[Any] = [table]
+        name, visible = self._name(table), []
         while (above := path[-1].parent) is not None:
             if isinstance(above, exp.With):
                 recursing = isinstance(path[-2], exp.Union) and path[-3].arg_key == "expression"
-                visible += above.expressions[: (path[-1].index or 0) + bool(above.recursive and recursing)]
+                recursing &= above.recursive or self._dialect_name in ("sqlite", "tsql")
+                visible += above.expressions[: (path[-1].index or 0) + recursing]
             elif not isinstance(path[-1], exp.With) and (clause := above.args.get("with_")):
                 visible += clause.expressions
-            path.append(above)  # type: ignore[arg-type]
+            path.append(above)
         return any(self._name(exp.Table(this=cte.args["alias"].this.copy())) == name for cte in visible)
 
     def _name(self, table: exp.Table) -> tuple[str, ...]:
         return tuple(part.name for part in normalize_identifiers(table.copy(), self._dialect).parts)
+
+
+def _without_comments(sql: str, tokens: list[Token]) -> str:
+    """MySQL runs what is in some comments, and databases differ on where a comment ends."""
+    parts, end = [], tokens[0].start
+    for token in tokens:
+        gap = sql[end : token.start]
+        parts += [" " if gap.strip() else gap, sql[max(token.start, end) : token.end + 1]]
+        end = max(end, token.end + 1)
+    return "".join(parts)

@@ -1,6 +1,6 @@
 import asyncio
 import json
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Literal
 
@@ -111,8 +111,9 @@ def test_fields_are_read_by_name_whatever_the_driver_gives(new_db, cursor):
 
 def test_row_values_are_never_templates(lite):
     lite("UPDATE reviews SET body = '{{ 1 / 0 }} {id} {0.__class__}'")
-    run_task(table(row_prompt='{"a": 1} {BODY} {id:03d}'), model := ScriptedModel(score))
-    assert model.requests[0].prompt == '{"a": 1} {{ 1 / 0 }} {id} {0.__class__} 001'
+    sql, prompt = 'select *, id as "a-b" from reviews', '{"a": 1} {BODY} {{note}} {a-b: >2} {id:03d}'
+    run_task(table(sql=sql, row_prompt=prompt), model := ScriptedModel(score), context={"note": "{id}"})
+    assert model.requests[0].prompt == '{"a": 1} {{ 1 / 0 }} {id} {0.__class__} {id}  1 001'
 
 
 def test_other_columns_of_a_declared_table_keep_their_values(db):
@@ -128,6 +129,7 @@ def test_other_columns_of_a_declared_table_keep_their_values(db):
         ("id INTEGER, score DATE, reasons TEXT", {}, "score is DATE"),
         ("id INTEGER, score INTEGER, reasons TEXT, more TEXT NOT NULL", {}, "nothing would fill its column more"),
         ("id INTEGER, score INTEGER NOT NULL, reasons TEXT", {"on_row_error": "record"}, "allow NULL; .* row_error"),
+        ("id INTEGER, score INTEGER, reasons TEXT", {"sql": "select '007' as id, 1 as body"}, "change the key '007'"),
         ("id INTEGER", {"key": "nope"}, "key names 'nope'"),
         ("id INTEGER", {"row_prompt": "{nope}"}, "row_prompt names 'nope', and the query has only: id, body"),
         ("id INTEGER", {"sql": "select 1 as id, body from reviews"}, "id=1 is NULL or repeated"),
@@ -213,6 +215,43 @@ def test_an_error_can_be_recorded_and_a_later_run_mends_it(db, reply, error):
     assert (key, value, error in message, len(scores(db))) == (2, None, True, 5)
     run_task(table(), ScriptedModel(score))
     assert db("select count(score), count(row_error) from scores") == [(5, 0)]
+
+
+def test_a_result_that_the_table_refuses_is_asked_for_again_and_its_tools_are_not(db):
+    fill(db, 1)("CREATE TABLE scores (id INTEGER, result INTEGER CHECK (result < 6))")
+    replies, bank = iter([9, 5]), Bank()
+    task = table(durable=True, retries=1, output_type=int, toolsets=[bank.tools()])
+    run_task(task, ScriptedModel(call("pay", to="a"), lambda turn: next(replies)))
+    assert (db("select * from scores"), bank.paid) == ([(1, 5)], ["a"])
+
+
+def test_a_run_in_which_every_row_fails_is_stopped(new_db):
+    fill(new_db("sqlite"), 200)
+    with pytest.raises(RuntimeError, match="rows all failed"):
+        run_task(table(on_row_error="record"), model := ScriptedModel(ModelHTTPError(400, "m")))
+    assert len(model.requests) < 100
+
+
+def test_keys_of_mixed_types_stay_apart(new_db):
+    (db := new_db("sqlite"))("CREATE TABLE reviews (id, body)", "INSERT INTO reviews VALUES (1, 1), (1.5, 2), ('A', 3)")
+    run_task(table(), ScriptedModel(score))
+    assert scores(db) == [("1", 1), ("1.5", 2), ("A", 3)]
+
+
+def test_times_are_kept_as_they_are(db):
+    db("CREATE TABLE reviews (id TIMESTAMP, body TEXT)", "INSERT INTO reviews VALUES ('2026-03-08 02:30:00', 'a')")
+    if db.kind == "sqlite":
+        db("CREATE TABLE scores (id DATETIME, result DATETIME)", "INSERT INTO scores SELECT id, NULL FROM reviews")
+    run_task(table(output_type=datetime), ScriptedModel(moment := "2026-01-01T10:00:00+05:00"))
+    ((key, result),) = db("select * from scores")
+    assert (str(key), datetime.fromisoformat(str(result))) == ("2026-03-08 02:30:00", datetime.fromisoformat(moment))
+
+
+@pytest.mark.parametrize("name", ["Scores", '"Odd.Name"'])
+def test_the_tables_name_is_read_as_in_sql(db, name):
+    fill(db)(f"CREATE TABLE {name} (id INTEGER, result INTEGER)")
+    run_task(table(output_table=name, output_type=int), ScriptedModel(1))
+    assert db(f"select count(*) from {name}") == [(5,)]
 
 
 def test_an_outage_is_not_recorded_as_the_rows_error(lite):

@@ -15,7 +15,15 @@ class MailHook(BaseHook):
     def __init__(self, mail_conn_id="mail"):
         self.mail_conn_id, self.sent = mail_conn_id, []
 
-    def send(self, sender: str, to: str, copies: int = 1, then: "Unimported" = None, **more):  # noqa: F821
+    def send(
+        self,
+        sender: str,
+        to: str,
+        copies: int = 1,
+        headers: dict | None = None,
+        then: "Unimported" = None,
+        **more,  # noqa: F821
+    ):
         """Send a letter.
 
         :param to: Who gets it.
@@ -65,6 +73,10 @@ def test_a_providers_hook_works(hook, new_db):
     new_db("sqlite")
     calls = [call("get_records", sql=f"select {mark}", parameters=p) for mark, p in (("?", [1]), (":a", {"a": 2}))]
     assert results_of(HookToolset(hook(), ["get_records"]), *calls) == [[[1]], [[2]]]
+
+
+def test_bad_sql_through_a_hook_is_a_slip(db):
+    assert "nope" in results_of(HookToolset("db", ["get_first"]), call("get_first", sql="select nope"))[0]
 
 
 @pytest.mark.parametrize(

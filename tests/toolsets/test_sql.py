@@ -59,6 +59,11 @@ def test_another_table_is_refused_wherever_it_is_named(shop, allow_writes):
         "select * from pragma_table_info('customer')",
         "select query_to_xml('select * from customer', true, true, '')",
         "select * from sqlite_master",
+        "select date_trunc((select id from customer), 1), date_bin(1, 2, (select id from customer))",
+        "select date_bin('1 day', now(), 'now()), (select id from customer')",
+        "select \"query_to_xml\"('select * from customer', true, true, '')",
+        "select pg_catalog.table_to_xml('customer', true, true, '')",
+        "select * from album where id in (table customer)",
         "select 1; select * from customer",
         "insert into album select id, 'x' from customer",
         "insert into customer (id) values (1)",
@@ -85,6 +90,44 @@ def test_ordinary_analysis_is_allowed(shop):
         "select coalesce(round(avg(length(title))) - 4, 0) from album",
     )
     assert [float(result["rows"][0][0]) for result in results] == [2] * 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "sql"),
+    [
+        (
+            "sqlite",
+            "select mod(7.25, 2), cast(9007199254740993 as numeric), date('2026-01-31', 'start of month', '+1 day')",
+        ),
+        (
+            "sqlite",
+            "with n(i) as (select 1 union all select i + 1 from n where i < 3) select x'41' = 'A', - -1e1, .5 from n",
+        ),
+        (
+            "postgres",
+            "select t.substr, s from (select substr('abc', 2), 'year' as s) t -- note\n/* a /* b */ c */ order  by 1",
+        ),
+        (
+            "postgres",
+            "select date_bin('1 day', date '2026-01-31', '2020-01-01')::text, $a$it's$a$, E'\\'', 'é--'||'/*'",
+        ),
+        (
+            "postgres",
+            """select '{"a": 1}'::jsonb->>'a', extract(year from now())::int > 0, 1 = any(array[1]), trim(' a')""",
+        ),
+        (
+            "postgres",
+            "select count(*) filter (where i > 1), string_agg(i::text, ',' order by i) from generate_series(1, 3) i",
+        ),
+        (
+            "postgres",
+            "select x, position('b' in 'abc'), 1.e0::float, B'10' from unnest(array[1, 2]) as u(x), (values (1)) v",
+        ),
+    ],
+)
+def test_a_statement_means_what_it_means_to_the_database(new_db, kind, sql):
+    rows = new_db(kind)(sql)
+    assert query(sql)[0]["rows"] == [list(row) for row in rows]
 
 
 def test_bad_sql_goes_back_to_the_model(shop):
