@@ -5,7 +5,7 @@ What runs is the model's own text without its comments. SQL written back from th
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,8 @@ from airflow_provider_agents.errors import AgentConfigError
 _MOST_CHARS = 100_000
 _WRITES = (exp.Insert, exp.Update, exp.Delete, exp.Merge)
 _NEVER = (exp.Command, exp.Into, exp.Lock, exp.NextValueFor, exp.Hint, exp.Returning)
+_TABLE_FUNCTIONS = (exp.Anonymous, exp.JSONTable, exp.Unnest)
+_NAMES = (TokenType.VAR, TokenType.IDENTIFIER)
 _BUFFERING = ("mysql", "redshift")  # Their drivers load a whole result, however little is fetched.
 # sqlglot knows hundreds of functions, nearly all pure. One that it does not know may read any table.
 _REACHING = ("glob", "identifier", "next_value_for", "read_csv", "read_parquet")
@@ -43,12 +45,6 @@ class Refused(Exception):
 class Statement:
     sql: str
     writes: bool
-
-
-@functools.cache
-def _plain_parser(parser: Any) -> Any:
-    """Read each call as a name and its arguments. sqlglot's own builders drop the arguments that they do not expect."""
-    return type("PlainParser", (parser,), {"FUNCTIONS": {}})
 
 
 class Checker:
@@ -78,7 +74,7 @@ class Checker:
             kinds = [token.token_type for token in tokens]
             if not tokens or TokenType.SEMICOLON in kinds:
                 raise Refused("Send exactly one statement.")
-            (tree,) = _plain_parser(self._dialect.parser_class)(dialect=self._dialect).parse(tokens, sql)
+            tree = self._tree(tokens, sql)
         except (SqlglotError, RecursionError, ValueError) as error:
             text = str(error).replace("\033[4m", "").replace("\033[0m", "")
             raise Refused(f"The statement cannot be read: {text[:500]}") from None
@@ -93,6 +89,19 @@ class Checker:
         limit = f" LIMIT {most_rows}" * (unlimited and self._dialect_name in _BUFFERING)
         return Statement(_without_comments(sql, tokens) + limit, isinstance(tree, _WRITES))
 
+    def _tree(self, tokens: list[Token], sql: str) -> exp.Expr | None:
+        """Disguise the functions that sqlglot knows, since its builders drop the arguments that they do not expect."""
+        parser = self._dialect.parser()
+        for token, following in itertools.pairwise(tokens):
+            name, opens = token.text.upper(), following.token_type == TokenType.L_PAREN
+            special = name in parser.FUNCTION_PARSERS or name in parser.NO_PAREN_FUNCTION_PARSERS
+            if opens and token.token_type in _NAMES and name in parser.FUNCTIONS and not special:
+                token.text += " "
+            elif token.token_type == TokenType.IN and not opens and self._dialect_name == "sqlite":
+                raise Refused(f"IN {following.text} is not allowed. Write IN (SELECT ...).")
+        tree: exp.Expr | None = parser.parse(tokens, sql)[0]
+        return tree
+
     def _check(self, node: exp.Expr, tree: exp.Expr) -> None:
         nested_write = isinstance(node, _WRITES) and node is not tree and not isinstance(node.parent, exp.When)
         if isinstance(node, _NEVER) or nested_write or (isinstance(node, exp.In) and node.args.get("field")):
@@ -100,16 +109,18 @@ class Checker:
         if isinstance(node, exp.Anonymous | exp.AnonymousAggFunc):
             qualified = isinstance(node.parent, exp.Dot) and node.arg_key == "expression"
             qualified |= isinstance(node.parent, exp.Table) and bool(node.parent.db)
-            if qualified or node.name.lower() not in self._functions:
-                raise Refused(f"The function {node.name} is not allowed{' with a schema' * qualified}.")
-        elif isinstance(node, exp.Table) and not isinstance(node.this, exp.Func) and not self._is_cte(node, tree):
+            if qualified or node.name.strip().lower() not in self._functions:
+                raise Refused(f"The function {node.name.strip()} is not allowed{' with a schema' * qualified}.")
+        elif (
+            isinstance(node, exp.Table) and not isinstance(node.this, _TABLE_FUNCTIONS) and not self._is_cte(node, tree)
+        ):
             self._allow(node)
 
     def _parsed(self, name: str) -> exp.Table:
         try:
             if isinstance(table := exp.to_table(name, dialect=self._dialect), exp.Table):
                 return table
-        except (SqlglotError, RecursionError):
+        except (SqlglotError, RecursionError, TypeError):
             pass
         raise Refused(f"{name[:200]!r} is no table's name. The tables are: {self._listed}.")
 

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from airflow.providers.agents import AgentDefinition, AgentPlan, ResourceDescriptor
+from airflow.providers.agents import AgentDefinition, AgentPlan, AgentTableOperator, ResourceDescriptor
 from airflow.sdk.exceptions import TaskAwaitingInput
 
 from airflow_provider_agents.journal.entries import FORMAT, seal
@@ -38,6 +38,14 @@ def instance(plan, bank):
     return Instance(agent(durable=True, **plan.arguments | own), models, run_id="paused")
 
 
+def table(folder, bank):
+    os.environ["AIRFLOW_CONN_FORMATS"] = json.dumps({"conn_type": "sqlite", "host": f"{folder}/db"})
+    query = {"conn_id": "formats", "sql": "SELECT 1 AS id UNION SELECT 2", "key": "id", "row_prompt": "{id}"}
+    own = {"toolsets": [bank.tools()], "concurrency": 1, "durable": True, "on_divergence": "fail"}
+    model = ScriptedModel(lambda turn: call("pay", to=turn.prompt), lambda turn: turn.results[0])
+    return Instance(AgentTableOperator(task_id="table", output_table="out", **query, **own), model)
+
+
 if __name__ == "__main__":
     from tests.support.agents import Bank
 
@@ -50,11 +58,15 @@ if __name__ == "__main__":
         with suppress(TaskAwaitingInput):
             paused.attempt(resumed=True)
         files = {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+        (killed := table(folder, Bank())).store.crash_at = [5]
+        with suppress(Exception):
+            killed.attempt()
     orphan = SandboxRecord.of(sandbox()._recipe.backend, "airflow-agent-orphan")
     orphan = orphan.model_copy(update={"host": None, "locator": {}})
     saved = {
         "plan": plan.model_dump(mode="json"),
         "state": paused.store.values | {"agents/sandboxes": json.dumps(seal(Sandboxes(records=[orphan])))},
+        "table": killed.store.values,
         "checkpoints": {name: base64.b64encode(data).decode() for name, data in files.items()},
     }
     Path(__file__).with_name(f"{FORMAT}.json").write_text(json.dumps(saved, indent=1) + "\n")

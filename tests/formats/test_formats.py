@@ -8,7 +8,7 @@ from airflow.providers.agents import AgentPlan
 from airflow_provider_agents.human.questions import Question
 from airflow_provider_agents.journal.entries import FORMAT
 from airflow_provider_agents.testing import approve
-from tests.formats.paused import instance
+from tests.formats.paused import instance, table
 from tests.support import teams
 from tests.support.agents import Bank
 
@@ -34,3 +34,11 @@ def test_a_run_that_was_paused_in_each_format_finishes(number, tmp_path, monkeyp
     assert [len(model.requests) for model in paused.model.values()] == [2, 0]
     assert "Destroying sandbox airflow-agent-orphan" in str(log)
     assert "agents/sandboxes" not in paused.store.values
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_table_task_that_was_killed_in_each_format_finishes(number, tmp_path):
+    killed = table(tmp_path, bank := Bank())
+    killed.store.values = json.loads(Path(__file__).with_name(f"{number}.json").read_text())["table"]
+    run = killed.attempt()
+    assert (run.output["rows"], run.xcom["usage"]["requests"], len(killed.model.requests), bank.paid) == (2, 4, 1, [])

@@ -15,15 +15,7 @@ class MailHook(BaseHook):
     def __init__(self, mail_conn_id="mail"):
         self.mail_conn_id, self.sent = mail_conn_id, []
 
-    def send(
-        self,
-        sender: str,
-        to: str,
-        copies: int = 1,
-        headers: dict | None = None,
-        then: "Unimported" = None,
-        **more,  # noqa: F821
-    ):
+    def send(self, sender: str, to: str, copies: int = 1, headers=None, then: "Unimported" = None, **more):  # noqa: F821
         """Send a letter.
 
         :param to: Who gets it.
