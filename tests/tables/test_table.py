@@ -204,7 +204,7 @@ def test_without_durable_a_retry_starts_over(lite):
     ("reply", "error"),
     [
         (ModelHTTPError(400, "m", "too long"), "too long"),
-        ({"score": "many"}, "UnexpectedModelBehavior"),
+        ({"score": "many"}, "retries"),
         (Score(score=10**30, reasons=[]), "The table refused"),
     ],
 )
