@@ -41,7 +41,7 @@ class SandboxTools:
         """Run a shell command.
 
         Args:
-            command: A script for sh.
+            command: The command line, such as `ls -l data`.
             timeout_seconds: When to kill the command.
         """
         timeout = min(timeout_seconds or self.default_timeout, self.max_timeout)
@@ -62,7 +62,7 @@ class SandboxTools:
         offset: Annotated[int, Field(ge=0, lt=2**31)] | None = None,
         limit: Annotated[int, Field(gt=0, lt=2**31)] | None = None,
     ) -> str:
-        """Read a text file in the sandbox.
+        """Show the text of a file. It computes nothing: for that, run a command.
 
         Args:
             path: The file, relative to the working directory.
@@ -120,8 +120,9 @@ class SandboxTools:
             hosts = ", ".join([*spec.allow_egress_to, *spec.allow_egress_to_cidrs])
             network = f"The network reaches only {hosts}." if hosts else "There is no network, so install nothing."
         sentences = [
-            "Run a shell command in an isolated Linux sandbox. Each command starts in the working directory, whose "
-            "files last between calls; shell variables do not.",
+            "Run a shell command in an isolated Linux sandbox. Use it to run any program, and to count, search or "
+            "compute on files. Each command starts in the working directory, whose files last between calls; shell "
+            "variables do not.",
             recipe.inputs and f"Already in the working directory: {', '.join(recipe.inputs)}.",
             recipe.exports and f"Before you finish, you must create there: {', '.join(recipe.exports)}.",
             recipe.checkpoint
