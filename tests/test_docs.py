@@ -29,7 +29,7 @@ def test_the_samples_run(page, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / (path or page.name)).read_text()
+        text = (page.parent / (path or page.name)).read_text(errors="replace")
         headings = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall("^#+ (.*)", text, re.M)]
         assert not anchor or anchor in headings
 
