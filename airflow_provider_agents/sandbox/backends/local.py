@@ -136,7 +136,8 @@ class BubblewrapWorkspace(StreamingWorkspace):
         if any("\0" in setting for setting in settings):
             raise ValueError("An environment variable cannot hold a NUL character.")
         # Variables go by file, out of sight of `ps`. The status file tells bwrap's own exit 1 from a command's.
-        with open(os.memfd_create("env"), "r+b", 0) as options, open(os.memfd_create("status"), "r+b", 0) as status:  # noqa: ASYNC230
+        # conda's Python has no os.memfd_create.
+        with tempfile.TemporaryFile(buffering=0) as options, tempfile.TemporaryFile(buffering=0) as status:
             options.write("\0".join([*settings, ""]).encode())
             options.seek(0)
             fds = options.fileno(), status.fileno()
