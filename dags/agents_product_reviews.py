@@ -1,7 +1,8 @@
 """Scores each review, groups the scores by product, and has a mapped agent suggest improvements to each product.
 
 The reviews are synthetic, and the models are scripts, not LLMs. The scorer obeys three reviews that ask for a score
-out of range, as a real model might. The database is a SQLite file under Airflow's home.
+out of range, as a real model might. The database is a SQLite file under Airflow's home, which needs
+apache-airflow-providers-sqlite.
 """
 
 import csv

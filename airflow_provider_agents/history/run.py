@@ -136,7 +136,7 @@ class _Reader:
         """Read one page, and the last batch for its totals."""
         run, first = self.run, self.head.first
         last = [entry for entry in self._entries(max(first, end - 4), end) if entry.kind == "rows"]
-        next(self._entries(first, min(first + 1, end)), None)
+        next(self._entries(first, min(first + 1, end)), None)  # For the time that the run began.
         if last:
             batch = Batch.model_validate(last[-1].data)
             run.by_agent = {n: Spend(usage=u, seconds=batch.seconds.get(n, 0)) for n, u in batch.usage.items()}

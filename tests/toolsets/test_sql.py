@@ -1,5 +1,6 @@
 import json
-import tracemalloc
+import re
+from pathlib import Path
 
 import pytest
 from airflow.providers.agents import AgentConfigError, AgentDefinition, ResourceDescriptor, SQLToolset
@@ -146,16 +147,19 @@ def test_a_slow_statement_is_cancelled(shop):
     assert "ran for over 0.2 s" in query(endless, timeout=0.2)[0]
 
 
+def peak_kilobytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def test_three_million_rows_come_back_truncated_in_flat_memory(db):
     numbers = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 3000000) SELECT i FROM n"
     db(f"CREATE TABLE album AS {numbers}")
     query("select 1")
-    tracemalloc.start()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak. tracemalloc would miss what a driver holds.
+    before = peak_kilobytes()
     results = query("select * from album", "select * from album limit 3000000")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     assert [(len(result["rows"]), result["truncated"]) for result in results] == [(100, True)] * 2
-    assert peak < 10 * 2**20
+    assert peak_kilobytes() - before < 20_000
 
 
 def test_many_columns_and_long_values_come_back_truncated(db):
