@@ -66,7 +66,7 @@ def _destroy(record: SandboxRecord, ti: Any) -> None:
 def _checkpoints() -> Iterator[Leftover]:
     """Those of a failed durable task stay, since clearing it continues from them."""
     for folder, owner in objects.owned_folders():
-        ti = SimpleNamespace(**owner)
+        ti = database.task_instance(*(owner[name] for name in database.IDENTITY)) or SimpleNamespace(**owner)
         state, stored = database.state_of(ti), database.StoredState(ti).get(PREFIX + HEAD)
         with suppress(JournalError):  # A head that this version cannot read may still need them.
             head = unseal(Head, stored, "its head") if stored else None

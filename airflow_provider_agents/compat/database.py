@@ -29,7 +29,10 @@ class StoredState:
     """One task instance's state store, as the task itself sees it."""
 
     def __init__(self, ti: Any) -> None:
-        self._scope = TaskScope(**{name: getattr(ti, name) for name in IDENTITY})
+        # Airflow 3.4 keeps state by region, where 3.3 has a map index.
+        place = ("region_id", "region_index") if hasattr(ti, "region_id") else ("map_index",)
+        self._ids = {name: getattr(ti, name) for name in ("dag_id", "run_id", "task_id", *place)}
+        self._scope = TaskScope(**self._ids)
 
     def get(self, key: str) -> Any:
         return self._decoded(get_state_backend().get(self._scope, key))
@@ -38,9 +41,9 @@ class StoredState:
         """A backend offers one key at a time, which for a long run would be a thousand queries."""
         if type(get_state_backend()) is not MetastoreBackend:
             return map(self.get, keys)
-        rows, ids = TaskStateStoreModel, {name: getattr(self._scope, name) for name in IDENTITY}
+        rows = TaskStateStoreModel
         with create_session() as session:
-            query = select(rows.key, rows.value).filter_by(**ids).where(rows.key.in_(keys))
+            query = select(rows.key, rows.value).filter_by(**self._ids).where(rows.key.in_(keys))
             found = {row.key: row.value for row in session.execute(query)}
         return (self._decoded(found.get(key)) for key in keys)
 
@@ -70,11 +73,11 @@ def task_instance(*identity: Any) -> TaskInstance | None:
 
 
 def tasks_with(key: str) -> Iterator[tuple[Any, str | None]]:
-    """Yield each task instance that has one of our keys, and its state at that moment."""
-    columns = [getattr(TaskStateStoreModel, name) for name in IDENTITY]
+    """Yield each instance of the tasks that have one of our keys, and its state at that moment."""
+    columns = [getattr(TaskStateStoreModel, name) for name in ("dag_id", "run_id", "task_id")]
     with create_session() as session:
-        rows = session.execute(select(*columns).where(TaskStateStoreModel.key == PREFIX + key)).all()
-    yield from ((row, state_of(row)) for row in rows)
+        tasks = session.execute(select(*columns).where(TaskStateStoreModel.key == PREFIX + key).distinct()).all()
+    yield from ((ti, ti.state) for task in tasks for ti in task_instances(**task._asdict()))
 
 
 def state_of(ti: Any) -> str | None:
