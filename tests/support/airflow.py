@@ -8,9 +8,11 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -152,4 +154,5 @@ class DagRun:
 
     def clear(self, task_id):
         path = f"/dags/{self.dag_id}/clearTaskInstances"
-        self.airflow.api("POST", path, dag_run_id="run", task_ids=[task_id], only_failed=False, dry_run=False)
+        keep = {"keep_task_state": True} if Version(version("apache-airflow")).release >= (3, 4) else {}
+        self.airflow.api("POST", path, dag_run_id="run", task_ids=[task_id], only_failed=False, dry_run=False, **keep)
