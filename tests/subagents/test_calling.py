@@ -109,7 +109,7 @@ async def hang(turn):
     ("replies", "message"),
     [
         ([call("broken")], "ValueError: No such order."),
-        ([call("absent")] * 9, "UnexpectedModelBehavior"),
+        ([call("absent")] * 9, "exceeded max retries"),
         ([hang], "did not finish in 0.5 s"),
     ],
 )
