@@ -1,5 +1,7 @@
 """The provider's errors. Each one says whether Airflow tries the task again."""
 
+from pydantic import ValidationError
+
 
 class AgentConfigError(ValueError):
     """The task is declared in a way that cannot work. Raised at parse time; found later, it is not retried."""
@@ -35,3 +37,12 @@ class Rewound(JournalError):
 
 class Pause(Exception):
     """Not an error: the run cannot go on yet, and the task gives up its worker."""
+
+
+def brief(error: Exception) -> str:
+    """Describe an error in one line, and without the input that pydantic would quote."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    where = ".".join(str(part) for part in first["loc"] if not str(part).startswith("<"))
+    return ": ".join(filter(None, [where, first["msg"]]))

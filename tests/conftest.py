@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+from collections import Counter
 
 HOME = tempfile.mkdtemp(prefix="airflow-agents-tests-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
@@ -18,6 +19,12 @@ from hypothesis import settings  # noqa: E402
 pytest_plugins = ["tests.support.backends", "tests.support.databases"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Say why tests were skipped, once for each reason."""
+    for reason, count in Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ())).items():
+        terminalreporter.line(f"{count:4} {reason}")
 
 
 @pytest.fixture

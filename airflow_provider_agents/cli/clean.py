@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from airflow.utils.cli import action_cli, suppress_logs_and_warning
 
+from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.errors import JournalError
 from airflow_provider_agents.journal.entries import Head, seal, unseal
@@ -52,7 +53,7 @@ def _sandboxes() -> Iterator[Leftover]:
         stored = store.get(PREFIX + KEY)
         if stored is not None and database.state_of(ti) not in _LIVE:
             for record in unseal(Sandboxes, stored, "the list of sandboxes").records:
-                yield f"sandbox {record.name} {_of(ti)}", functools.partial(_destroy, record, ti)
+                yield f"sandbox {record.name} of {address.title(ti)}", functools.partial(_destroy, record, ti)
 
 
 def _destroy(record: SandboxRecord, ti: Any) -> None:
@@ -60,20 +61,19 @@ def _destroy(record: SandboxRecord, ti: Any) -> None:
     store = database.StoredState(ti)
     if database.state_of(ti) not in _LIVE and (stored := store.get(PREFIX + KEY)):
         left = [other for other in unseal(Sandboxes, stored, "the list of sandboxes").records if other != record]
-        store.set(PREFIX + KEY, seal(Sandboxes(records=left))) if left else store.delete(PREFIX + KEY)
+        if left:
+            store.set(PREFIX + KEY, seal(Sandboxes(records=left)))
+        else:
+            store.delete(PREFIX + KEY)
 
 
 def _checkpoints() -> Iterator[Leftover]:
     """Those of a failed durable task stay, since clearing it continues from them."""
     for folder, owner in objects.owned_folders():
-        ti = database.task_instance(*(owner[name] for name in database.IDENTITY)) or SimpleNamespace(**owner)
+        ti = database.task_instance(*(owner[name] for name in address.IDENTITY)) or SimpleNamespace(**owner)
         state, stored = database.state_of(ti), database.StoredState(ti).get(PREFIX + HEAD)
         with suppress(JournalError):  # A head that this version cannot read may still need them.
             head = unseal(Head, stored, "its head") if stored else None
             ended = state in ("success", "failed") and not owner["durable"]
             if state not in _LIVE and (head is None or head.id != owner["journal"] or head.succeeded or ended):
-                yield f"the checkpoints {_of(ti)}", functools.partial(objects.remove, folder)
-
-
-def _of(ti: Any) -> str:
-    return f"of {ti.dag_id}.{ti.task_id} in {ti.run_id}"
+                yield f"the checkpoints of {address.title(ti)}", functools.partial(objects.remove, folder)

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from airflow.cli.simple_table import AirflowConsole
 from airflow.utils.cli import action_cli, suppress_logs_and_warning
 
+from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.compat.running import SETTLE
 from airflow_provider_agents.human.questions import APPROVE, CHANGES, KEY, REJECT, Question
@@ -25,7 +26,7 @@ def pending(args: Namespace) -> None:
     if args.output != "table":
         rows = [
             {
-                **{name: getattr(ti, name) for name in ("dag_id", "run_id", "task_id", "map_index")},
+                **address.identity(ti),
                 **question.model_dump(mode="json", include={"code", "kind", "subject", "deadline", "notice"}),
                 "text": question.text,
             }
@@ -35,9 +36,8 @@ def pending(args: Namespace) -> None:
         return
     # A table would fold the text that the person has to read.
     for ti, question in questions:
-        index = f"[{ti.map_index}]" if ti.map_index >= 0 else ""
         deadline = question.deadline and f"Answer by {question.deadline:%Y-%m-%d %H:%M:%S %Z}."
-        lines = [f"{question.code}  {question.subject}", f"{ti.dag_id}.{ti.task_id}{index} in {ti.run_id}"]
+        lines = [f"{question.code}  {question.subject}", address.title(ti)]
         quoted = [f"  | {line}" for line in question.text.splitlines()]
         print(*filter(None, [*lines, deadline, question.notice, *quoted, *question.commands]), sep="\n", end="\n\n")
     if not questions:

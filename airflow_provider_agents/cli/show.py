@@ -10,8 +10,9 @@ from typing import Any
 
 from airflow.utils.cli import suppress_logs_and_warning
 
+from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
-from airflow_provider_agents.history.run import NoRun, Run, duration, money, read
+from airflow_provider_agents.history.run import NoRun, Run, duration, read
 from airflow_provider_agents.journal.entries import Usage
 
 
@@ -33,15 +34,12 @@ def show(args: Namespace) -> None:
 
 
 def _print(run: Run) -> None:
-    print(
-        f"{_name(run)}: {run.state}, {run.tries} tries, {duration(run.seconds)}, {_spent(run.usage)}",
-        *run.notes,
-        sep="\n",
-    )
+    heading = f"{address.title(run)}: {run.state}, {run.tries} tries, {duration(run.seconds)}, {run.usage}"
+    print(heading, *run.notes, sep="\n")
     if run.replayed.steps:
-        print(f"Replay saved {run.replayed.steps} steps: {_spent(run.replayed.usage)}")
+        print(f"Replay saved {run.replayed.steps} steps: {run.replayed.usage}")
     for name, spend in run.by_agent.items():
-        print(f"  {name}: {duration(spend.seconds)}, {_spent(spend.usage)}")
+        print(f"  {name}: {duration(spend.seconds)}, {spend.usage}")
     for step in run.steps:
         facts: list[Any] = [step.row, step.depth and step.agent, f"try {step.try_number}", duration(step.seconds)]
         facts += [not step.ok and "not successful", step.withdrawn and "set aside"]
@@ -70,17 +68,9 @@ def _totals(args: Namespace) -> None:
         print(json.dumps({"by_task": by_task, "total": total.as_json()}, indent=2))
         return
     for name, usages in tasks.items():
-        print(f"{name}{f' ({len(usages)} instances)' * (len(usages) > 1)}: {_spent(sum(usages, Usage()))}")
-    print(f"Total: {_spent(total)}")
-
-
-def _name(run: Run) -> str:
-    return f"{run.dag_id}.{run.task_id}{f'[{run.map_index}]' * (run.map_index >= 0)} in {run.run_id}"
-
-
-def _spent(usage: Usage) -> str:
-    tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
-    return f"{usage.requests} requests, {usage.tool_calls} tool calls, {tokens}, cost {money(usage)}"
+        instances = f" ({len(usages)} instances)" if len(usages) > 1 else ""
+        print(f"{name}{instances}: {sum(usages, Usage())}")
+    print(f"Total: {total}")
 
 
 def _block(name: str, text: str) -> str:

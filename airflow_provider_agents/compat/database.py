@@ -19,10 +19,10 @@ from airflow.utils.session import create_session
 from airflow.utils.state import TaskInstanceState
 from sqlalchemy import select
 
+from airflow_provider_agents import address
 from airflow_provider_agents.journal.store import PREFIX
 
 _TIMEOUT = {"error": "The response timeout has passed.", "error_type": "timeout"}
-IDENTITY = ("dag_id", "run_id", "task_id", "map_index")
 
 
 class StoredState:
@@ -69,7 +69,7 @@ def task_instances(**having: Any) -> list[TaskInstance]:
 
 
 def task_instance(*identity: Any) -> TaskInstance | None:
-    return next(iter(task_instances(**dict(zip(IDENTITY, identity, strict=True)))), None)
+    return next(iter(task_instances(**dict(zip(address.IDENTITY, identity, strict=True)))), None)
 
 
 def tasks_with(key: str) -> Iterator[tuple[Any, str | None]]:
@@ -82,7 +82,7 @@ def tasks_with(key: str) -> Iterator[tuple[Any, str | None]]:
 
 def state_of(ti: Any) -> str | None:
     with create_session() as session:
-        return session.scalar(select(TaskInstance.state).filter_by(**{name: getattr(ti, name) for name in IDENTITY}))
+        return session.scalar(select(TaskInstance.state).filter_by(**address.identity(ti)))
 
 
 def respond(ti: TaskInstance, choice: str | None, form: dict[str, str], user: str) -> bool:

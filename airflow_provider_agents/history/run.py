@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import difflib
 import itertools
+import time
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import BaseModel
 
+from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.errors import JournalError
 from airflow_provider_agents.history.steps import Step, nested, step_of, text_of
 from airflow_provider_agents.human.questions import KEY, Question
 from airflow_provider_agents.journal.entries import Entry, Head, Usage, unseal
-from airflow_provider_agents.journal.journal import HEAD
+from airflow_provider_agents.journal.journal import HEAD, step_key
 from airflow_provider_agents.journal.rows import Batch, Progress
 from airflow_provider_agents.journal.store import PREFIX
 
@@ -71,7 +72,7 @@ def read(ti: Any, page: int | None = None) -> Run:
         raise NoRun(_why_not(ti))
     try:
         head = unseal(Head, stored, "its head")
-        run = Run(tries=ti.try_number, state=ti.state, **{name: getattr(ti, name) for name in database.IDENTITY})
+        run = Run(tries=ti.try_number, state=ti.state, **address.identity(ti))
         _Reader(store, head, run).fill(page)
     except JournalError as error:
         raise NoRun(str(error)) from error
@@ -103,9 +104,7 @@ class _Reader:
             self._single(end, page)
         run.usage = sum((spend.usage for spend in run.by_agent.values()), Usage())
         if self.times:
-            run.seconds = (datetime.now(UTC).timestamp() if run.state == "running" else max(self.times)) - min(
-                self.times
-            )
+            run.seconds = (time.time() if run.state == "running" else max(self.times)) - min(self.times)
 
     def _single(self, end: int, page: int | None) -> None:
         run, steps, drafts = self.run, [], []
@@ -158,7 +157,7 @@ class _Reader:
         """While a try runs, or after a kill, the head's end is only a lower bound."""
         end, stride = self.head.end, 0 if self.head.closed else 1
         while stride:
-            stored = self.store.get(f"{PREFIX}step/{end + stride - 1}")
+            stored = self.store.get(PREFIX + step_key(end + stride - 1))
             there = stored is not None and unseal(Entry, stored, "a step").journal == self.head.id
             end, stride = (end + stride, stride * 2) if there else (end, stride // 2)
         return end
@@ -167,7 +166,7 @@ class _Reader:
         missing = 0
         for first in range(start, stop, _KEYS_PER_READ):
             indexes = range(first, min(first + _KEYS_PER_READ, stop))
-            for index, stored in zip(indexes, self.store.many([f"{PREFIX}step/{n}" for n in indexes]), strict=True):
+            for index, stored in zip(indexes, self.store.many([PREFIX + step_key(n) for n in indexes]), strict=True):
                 if stored is None:
                     missing += 1
                     continue
@@ -190,10 +189,6 @@ def _difference(before: Any, after: Any) -> str:
     if max(len(old), len(new)) > _MOST_DIFF_LINES:
         return "The outputs are too long to compare."
     return "\n".join(itertools.islice(difflib.unified_diff(old, new, lineterm=""), 2, None)) or "Nothing changed."
-
-
-def money(usage: Usage) -> str:
-    return "unknown" if usage.cost is None else f"${usage.cost:.{2 if usage.cost >= 1 else 4}f}"
 
 
 def duration(seconds: float) -> str:

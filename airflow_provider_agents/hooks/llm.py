@@ -121,7 +121,6 @@ def url_of(connection: Connection) -> str | None:
         )
     # A connection that is written as a URI arrives with its port and path split off.
     if url.count("/") == 2:
-        url += (f":{connection.port}" if connection.port else "") + (
-            f"/{connection.schema}" if connection.schema else ""
-        )
+        url += f":{connection.port}" if connection.port else ""
+        url += f"/{connection.schema}" if connection.schema else ""
     return url

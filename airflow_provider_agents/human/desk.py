@@ -41,8 +41,10 @@ class Desk:
     async def next_question(self, gave_up: Callable[[str], bool]) -> Waiting | None:
         """Choose among the questions that the team's agents ran into. One is open at a time, until it is answered."""
         queue = [waiting for path, waiting in self._queue if not gave_up(path)]
-        if not queue or (still_open := next((waiting for waiting in queue if not waiting.new), None)):
-            return still_open if queue else None
+        if not queue:
+            return None
+        if still_open := [waiting for waiting in queue if not waiting.new]:
+            return still_open[0]
         if (asked := await self._open_question()) and self.journal.attempt.resumed:
             notice = f"Question {asked.code} changed while the task waited, so its answer was not applied."
             return Waiting(queue[0].question.model_copy(update={"notice": notice}), new=True)

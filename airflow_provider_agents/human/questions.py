@@ -25,7 +25,7 @@ def visible(text: str) -> str:
     return text.translate({ord(c): ascii(c)[1:-1] for c in hidden})
 
 
-class Question(BaseModel, frozen=True):
+class Question(BaseModel, frozen=True, defer_build=True):
     """Stored as plain JSON, so that it can be read in Airflow's own view of the task state store."""
 
     format: int = FORMAT
@@ -92,7 +92,7 @@ class Question(BaseModel, frozen=True):
         }
 
 
-class Reply(BaseModel, frozen=True):
+class Reply(BaseModel, frozen=True, defer_build=True):
     """What was sent, which is not yet known to answer the open question."""
 
     choice: str | None
@@ -116,7 +116,7 @@ class Reply(BaseModel, frozen=True):
         )
 
 
-class Answer(BaseModel, frozen=True):
+class Answer(BaseModel, frozen=True, defer_build=True):
     code: str
     content: Any = None
     decision: Literal["approve", "changes", "reject", "timeout"]

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic_ai import UsageLimits
+from pydantic_core import from_json
 
+from airflow_provider_agents.errors import AgentConfigError, brief
 from airflow_provider_agents.journal.entries import Usage
 from airflow_provider_agents.journal.journal import Journal
 
@@ -42,3 +48,24 @@ class Budget:
         if self._limits:
             self._limits.check_tokens(usage := self._journal.spent.as_run_usage())
             self._limits.check_cost(usage, warn_if_cost_unavailable=False)
+
+
+def read_limits(limits: Any) -> UsageLimits | None:
+    """Read limits that were given as an object, a dict or JSON text."""
+    if limits is None or isinstance(limits, UsageLimits):
+        return limits
+    names = [field.name for field in dataclasses.fields(UsageLimits)]
+    try:
+        values = from_json(limits) if isinstance(limits, str) else limits
+        if unknown := [name for name in values if name not in names]:
+            raise ValueError(f"{unknown[0]!r} is not a limit")
+        return limits_adapter().validate_python(values)
+    except (ValueError, TypeError) as error:
+        raise AgentConfigError(
+            f"usage_limits is not valid ({brief(error)}). Give UsageLimits, or a dict with any of: {', '.join(names)}."
+        ) from error
+
+
+@functools.cache
+def limits_adapter() -> TypeAdapter[UsageLimits]:
+    return TypeAdapter(UsageLimits)

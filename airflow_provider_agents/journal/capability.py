@@ -122,8 +122,8 @@ class _Backend(JournalCallableOperationBackend[None]):
             _tidy(reply["parts"], mask)
             entry.usage = _priced(reply)
             reply["usage"] = without_zeros(reply["usage"])
-            for name in [name for name, value in reply.items() if value is None]:
-                del reply[name]
+            for fields in (reply, *reply["parts"]):
+                _drop_unset(fields)
             if prompts := [part.content for part in cache_key[1][-1].parts if isinstance(part, UserPromptPart)]:
                 entry.shown = {"Prompt": clip(mask("\n".join(map(_text, prompts))))}
             said = [part["content"] for part in reply["parts"] if part["part_kind"] == "text"]
@@ -159,6 +159,11 @@ def _tidy(parts: list[dict[str, Any]], mask: Mask) -> None:
             if part["tool_call_id"] in ids:
                 part["tool_call_id"] += f"_{position}"
             ids.add(part["tool_call_id"])
+
+
+def _drop_unset(fields: dict[str, Any]) -> None:
+    for name in [name for name, value in fields.items() if value is None and name != "content"]:
+        del fields[name]
 
 
 def _priced(reply: dict[str, Any]) -> Usage:

@@ -44,6 +44,14 @@ class Usage(BaseModel, frozen=True):
             cost=other.cost if self.cost is None else self.cost + (other.cost or 0),
         )
 
+    def __str__(self) -> str:
+        tokens = f"{self.input_tokens:,} tokens in, {self.output_tokens:,} out"
+        return f"{self.requests} requests, {self.tool_calls} tool calls, {tokens}, cost {self.money}"
+
+    @property
+    def money(self) -> str:
+        return "unknown" if self.cost is None else f"${self.cost:.{2 if self.cost >= 1 else 4}f}"
+
     def as_run_usage(self) -> RunUsage:
         return RunUsage(**self.model_dump())
 
@@ -117,7 +125,8 @@ class Head(BaseModel):
 
 
 def dumps(record: BaseModel) -> str:
-    return json.dumps(record.model_dump(mode="python", exclude_none=True), separators=(",", ":"), default=str)
+    """Leaves out what has its default, so the defaults of stored records are part of the format."""
+    return json.dumps(record.model_dump(exclude_defaults=True), separators=(",", ":"), default=str)
 
 
 def seal(record: BaseModel) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -104,7 +105,7 @@ class Journal:
         entry.journal, entry.index, entry.follows, entry.try_number = head.id, head.end, head.last, head.try_number
         head.end, head.last = head.end + 1, entry.label
         try:
-            await self.store.set(_key(entry.index), seal(entry), entry.label, verify=verify)
+            await self.store.set(step_key(entry.index), seal(entry), entry.label, verify=verify)
         except JournalError as error:
             await self._abandon(entry)
             self.fail(error)
@@ -115,12 +116,16 @@ class Journal:
         if steps := [(entry.scope, entry.step) for entry in entries]:
             await self.append(Entry(kind="rewind", step="rewind", label=f"the rewind after {reason}", data=steps))
 
-    async def erase_before(self, entry: Entry) -> None:
-        """Forget every earlier entry, keeping what it cost."""
-        self.head.carried = self.usage_by_agent()
-        self.head.first = entry.index
+    async def conclude(self, result: Entry, *, keep_steps: bool) -> None:
+        """Record the run's result. Unless the steps are kept, forget all but what they cost."""
+        if keep_steps:
+            with suppress(UnrecordableStep):  # The steps give the same result again.
+                await self.append(result)
+            return
+        await self.append(result, verify=True)
+        self.head.carried, self.head.first = self.usage_by_agent(), result.index
         self.entries, self.withdrawn, self._standing = [], [], {}
-        self._apply(entry)
+        self._apply(result)
         await self.save_head()
 
     async def save_head(self, *, verify: bool = False) -> None:
@@ -167,7 +172,7 @@ class Journal:
         return True
 
     async def _read(self, index: int) -> Entry | None:
-        key = _key(index)
+        key = step_key(index)
         if (stored := await self.store.get(key, f"step {index}")) is None:
             return None
         try:
@@ -181,7 +186,7 @@ class Journal:
         if index == self.head.end - 1:
             return self.head.last
         try:
-            return unseal(Entry, await self.store.get(_key(index + 1), "the next step"), "the next step").follows
+            return unseal(Entry, await self.store.get(step_key(index + 1), "the next step"), "the next step").follows
         except JournalError:
             return f"the one after {self.entries[-1].label}" if self.entries else "the first"
 
@@ -200,7 +205,7 @@ class Journal:
             self._opened = False  # The write may have landed after all, so `end` must stay a lower bound.
         else:
             filler = entry.model_copy(update={"kind": "rewind", "data": []})
-            await self.store.set(_key(entry.index), seal(filler), entry.label)
+            await self.store.set(step_key(entry.index), seal(filler), entry.label)
 
     def _apply(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -219,7 +224,7 @@ class Journal:
 
     async def _sweep(self) -> None:
         for index in range(self.head.erased, self.head.first):
-            await self.store.delete(_key(index), f"step {index}")
+            await self.store.delete(step_key(index), f"step {index}")
         self.head.erased = self.head.first
 
 
@@ -232,5 +237,5 @@ def mark_succeeded(state: StateStore) -> bool:
     return head.checkpointed
 
 
-def _key(index: int) -> str:
+def step_key(index: int) -> str:
     return f"step/{index}"

@@ -41,13 +41,13 @@ class Batches(Generic[T]):
             await self._handle(items)
 
 
-class Progress(BaseModel):
+class Progress(BaseModel, defer_build=True):
     rows: int = 0
     done: int = 0
     errors: int = 0
 
 
-class Batch(BaseModel):
+class Batch(BaseModel, defer_build=True):
     """The data of a `rows` entry. It repeats the totals, so that the last one tells them all."""
 
     steps: list[Entry]

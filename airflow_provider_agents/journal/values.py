@@ -7,14 +7,14 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 from pydantic_ai.messages import CachePoint, TextContent, UserContent, is_multi_modal_content
 from pydantic_core import to_json, to_jsonable_python
 
 Mask: TypeAlias = Callable[[str], str]
 
 _TAG = "$"
-_CONTENT: TypeAdapter[UserContent] = TypeAdapter(UserContent)
+_CONTENT: TypeAdapter[UserContent] = TypeAdapter(UserContent, config=ConfigDict(defer_build=True))
 
 
 def pack(value: Any, mask: Mask) -> Any:

@@ -11,12 +11,11 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, ClassVar
 
-from airflow.providers.standard.triggers.temporal import DateTimeTrigger
 from airflow.sdk import BaseOperator, Context, XComArg, serde
 from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
 from pydantic_ai import UsageLimits, UserError
 
-from airflow_provider_agents import runner
+from airflow_provider_agents import address, runner
 from airflow_provider_agents.compat.parsing import (
     CheckedPartial,
     plain,
@@ -145,8 +144,6 @@ class AgentOperator(BaseOperator):
             cls._check_own(task, arguments)
             if not arguments.get("serialize_output"):
                 outputs.allow_classes(arguments.get("output_type"))
-            if isinstance(limits := arguments.get("usage_limits"), dict):
-                inputs.read_limits({k: v if isinstance(v, int | float) else 1 for k, v in limits.items()})
         except AgentConfigError as error:
             raise AgentConfigError(f"Task {task.task_id!r}: {error}") from None
         if not task.upstream_task_ids or not getattr(task, "_BaseOperator__from_mapped", False):
@@ -190,6 +187,8 @@ class AgentOperator(BaseOperator):
                 timeout = reviewers.ask(waiting, journal, report, context)
                 raise TaskAwaitingInput(method_name="execute_complete", timeout=timeout) from None
             except Sleeping as sleeping:
+                from airflow.providers.standard.triggers.temporal import DateTimeTrigger
+
                 asyncio.run(pins.save())
                 self.log.info("Freeing the worker until %s, while an external job runs.", sleeping.until)
                 self.defer(trigger=DateTimeTrigger(moment=sleeping.until), method_name="execute_awake")
@@ -245,7 +244,7 @@ class AgentOperator(BaseOperator):
 def _succeeded(context: Context) -> None:
     """From here a clear runs the task afresh, so nothing needs its checkpoints."""
     if mark_succeeded(context["task_state_store"]):
-        objects.remove(objects.task_folder(jobs.identity(context)))
+        objects.remove(objects.task_folder(address.identity(context["ti"])))
 
 
 def _listed(value: Any) -> list[Any]:

@@ -44,8 +44,9 @@ class AgentBranchOperator(AgentOperator):
     def _targets(self) -> list[Any]:
         tasks = sorted((task for task in self.downstream_list if not task.is_teardown), key=lambda task: task.task_id)
         group = self.get_closest_mapped_task_group()
-        for task in (task for task in tasks if group and task.get_closest_mapped_task_group() is not group):
-            raise AgentConfigError(f"{self.task_id!r} cannot skip {task.task_id!r} for one item. {_WAY_OUT}")
+        for task in tasks:
+            if group and task.get_closest_mapped_task_group() is not group:
+                raise AgentConfigError(f"{self.task_id!r} cannot skip {task.task_id!r} for one item. {_WAY_OUT}")
         return tasks
 
     def _job(self, job: Job) -> Job:

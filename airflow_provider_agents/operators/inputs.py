@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, Tool, UsageLimits
-from pydantic_core import from_json, to_json
+from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, Tool
+from pydantic_core import to_json
 
-from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.errors import AgentConfigError, brief
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.values import Mask, digest, masked, pack, unpack
-from airflow_provider_agents.subagents.compiler import LIMITS, brief
 from airflow_provider_agents.validation.walk import MAPPINGS, NODES, SEQUENCES
 
 
@@ -58,21 +56,6 @@ def read_prompt(prompt: Any, mask: Mask) -> Any:
             return parts
     found = "empty" if isinstance(prompt, str) else f"a {type(prompt).__name__}"
     raise AgentConfigError(f"the prompt is {found}. Give text, or a list of text and pydantic-ai media.")
-
-
-def read_limits(limits: Any) -> UsageLimits | None:
-    if limits is None or isinstance(limits, UsageLimits):
-        return limits
-    names = [field.name for field in dataclasses.fields(UsageLimits)]
-    try:
-        values = from_json(limits) if isinstance(limits, str) else limits
-        if unknown := [name for name in values if name not in names]:
-            raise ValueError(f"{unknown[0]!r} is not a limit")
-        return LIMITS.validate_python(values)
-    except (ValueError, TypeError) as error:
-        raise AgentConfigError(
-            f"usage_limits is not valid ({brief(error)}). Give UsageLimits, or a dict with any of: {', '.join(names)}."
-        ) from error
 
 
 def history_text(history: Any, mask: Mask) -> str | None:

@@ -11,21 +11,17 @@ from airflow.sdk import Context, conf
 from pydantic_ai import InstrumentationSettings
 from pydantic_ai.capabilities import Instrumentation
 
+from airflow_provider_agents import address
 from airflow_provider_agents.compat.parsing import plain
 from airflow_provider_agents.compat.running import mask
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
 from airflow_provider_agents.human.questions import Reply
 from airflow_provider_agents.job import Job
+from airflow_provider_agents.journal.budget import read_limits
 from airflow_provider_agents.operators import inputs, outputs
-from airflow_provider_agents.sandbox.checkpoints.objects import IDENTITY
 from airflow_provider_agents.subagents import nodes
 from airflow_provider_agents.validation.arguments import team_of
-
-
-def identity(context: Context) -> dict[str, Any]:
-    found = {name: getattr(context["ti"], name) for name in IDENTITY}
-    return found | {"map_index": -1 if found["map_index"] is None else found["map_index"]}
 
 
 def build(task: Any, context: Context, pins: inputs.Pins, reply: Callable[[], Reply | None]) -> Job:
@@ -51,14 +47,14 @@ def build(task: Any, context: Context, pins: inputs.Pins, reply: Callable[[], Re
     pydantic_ai.BANNER_ENABLED = False
     encode = functools.partial(outputs.encode, output_type=task.output_type)
     return Job(
-        identity=identity(context),
+        identity=address.identity(context["ti"]),
         models=models,  # type: ignore[arg-type]
         plan=plan,
         live=live,
         prompt=pins.get("prompt", task._template_of("prompt"), lambda: inputs.read_prompt(task._prompt(context), mask)),
         system_prompt=field("system_prompt", lambda text: mask(str(text or ""))),
         history=inputs.read_history(field("message_history", lambda value: inputs.history_text(value, mask))),
-        limits=inputs.read_limits(field("usage_limits")),
+        limits=read_limits(field("usage_limits")),
         output_type=task.output_type,
         capabilities=[*capabilities, _code_mode()] if task.code_mode else capabilities,
         instrumentation=[Instrumentation(settings=quiet)] if quiet else [],

@@ -23,8 +23,6 @@ from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.operators import inputs
 from airflow_provider_agents.operators.agent import AgentOperator
 from airflow_provider_agents.tables.columns import layout_of
-from airflow_provider_agents.tables.run import TableRun
-from airflow_provider_agents.tables.source import Source
 
 _OWN_TEMPLATES = ("conn_id", "sql", "parameters", "output_table", "output_conn_id")
 
@@ -72,7 +70,10 @@ class AgentTableOperator(AgentOperator):
         return replace(job, limits=limits, encode=plain_data)
 
     async def _run(self, job: Job, journal: Any, report: Report, context: Context) -> Done:
+        # SQLAlchemy and the rest are of no use to a parse.
+        from airflow_provider_agents.tables.run import TableRun
         from airflow_provider_agents.tables.sink import Sink
+        from airflow_provider_agents.tables.source import Source
 
         key, record_errors = _names(self.key), self.on_row_error == "record"
         render = functools.partial(self.render_template, context=context)
@@ -90,9 +91,7 @@ class AgentTableOperator(AgentOperator):
                 await TableRun(job, journal, report, sink.write, self.concurrency, record_errors).run(source)
         done = Done(output={"table": self.output_table, "rows": source.count, "errors": journal.progress.errors})
         entry = Entry(kind="result", step="result", label="the run", fingerprint=terms, data=done.model_dump())
-        await journal.append(entry, verify=not self.keep_transcript)
-        if not self.keep_transcript:
-            await journal.erase_before(entry)
+        await journal.conclude(entry, keep_steps=self.keep_transcript)
         return done
 
 

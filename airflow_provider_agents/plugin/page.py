@@ -31,7 +31,7 @@ _HEADERS = {
 _ENDED = ("success", "failed", "skipped", "upstream_failed", "removed")
 
 _jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-_jinja.filters.update(money=history.money, duration=history.duration, count="{:,}".format)
+_jinja.filters.update(duration=history.duration, count="{:,}".format)
 _jinja.globals.update(style=_STYLE, script=_SCRIPT, APPROVE=APPROVE, CHANGES=CHANGES, REJECT=REJECT)
 _template = _jinja.from_string(_HTML)
 

@@ -21,7 +21,7 @@ _NAME = "the list of sandboxes"
 _DESTROY_SECONDS = 60
 
 
-class SandboxRecord(BaseModel, frozen=True):
+class SandboxRecord(BaseModel, frozen=True, defer_build=True):
     name: str
     backend: str
     locator: dict[str, Any]

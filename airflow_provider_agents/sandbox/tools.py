@@ -18,6 +18,10 @@ from airflow_provider_agents.sandbox.streams import Tail, sh, streaming
 NAMES = ("run_command", "read_file", "write_file", "list_directory")
 WRITERS = ("run_command", "write_file")
 
+_REPLACEABLE = (
+    "Between calls the sandbox may be replaced by a new one with the same working directory, so rely on no other file "
+    "and on no running process."
+)
 _READ = """
 [ -f "$1" ] || { [ -d "$1" ] && echo "$1 is a folder" || echo "There is no file $1"; exit 1; } >&2
 exec <"$1"; tail -n "+$2" | head -n "$3" | head -c "$4"
@@ -114,7 +118,7 @@ class SandboxTools:
 
     def briefing(self, recipe: Recipe) -> str:
         """Describe `run_command`: what is staged, what is expected, and what the sandbox can reach."""
-        spec = recipe.spec
+        spec, excluded = recipe.spec, recipe.checkpoint.exclude if recipe.checkpoint else ()
         network = "The network may be reachable."
         if spec.block_network:
             hosts = ", ".join([*spec.allow_egress_to, *spec.allow_egress_to_cidrs])
@@ -125,12 +129,8 @@ class SandboxTools:
             "variables do not.",
             recipe.inputs and f"Already in the working directory: {', '.join(recipe.inputs)}.",
             recipe.exports and f"Before you finish, you must create there: {', '.join(recipe.exports)}.",
-            recipe.checkpoint
-            and "Between calls the sandbox may be replaced by a new one with the same working "
-            "directory, so rely on no other file and on no running process.",
-            recipe.checkpoint
-            and recipe.checkpoint.exclude
-            and f"Not kept either: {', '.join(recipe.checkpoint.exclude)}.",
+            recipe.checkpoint and _REPLACEABLE,
+            excluded and f"Not kept either: {', '.join(excluded)}.",
             network,
             recipe.backend.describe(),
             f"The timeout is {self.default_timeout:g} s unless you ask for up to {self.max_timeout:g} s. "

@@ -169,7 +169,7 @@ def _options(checkpoint: bool | Checkpoint, exports: Mapping[str, Location]) -> 
             raise AgentConfigError("SandboxToolset takes True, False or Checkpoint(...) as checkpoint.")
         return Checkpoint() if checkpoint else None
     for name in exports:
-        if any(checkpoint.excludes(str(path)) for path in (name, *PurePosixPath(name).parents[:-1])):
+        if not checkpoint.keeps(name):
             raise AgentConfigError(f"Exports come from the checkpoint, which excludes {name!r}. Change its exclude.")
     return checkpoint
 

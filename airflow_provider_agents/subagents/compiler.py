@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import json
 import pkgutil
@@ -12,11 +11,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
-from pydantic_ai import StructuredDict, UsageLimits, UserError
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic_ai import StructuredDict, UserError
 from pydantic_ai.toolsets import AbstractToolset
 
-from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.errors import AgentConfigError, brief
+from airflow_provider_agents.journal.budget import limits_adapter, read_limits
 from airflow_provider_agents.journal.entries import ROOT_AGENT
 from airflow_provider_agents.subagents import schemas
 from airflow_provider_agents.subagents.definitions import AgentDefinition, InternalSubagent, ResourceDescriptor
@@ -25,7 +25,6 @@ from airflow_provider_agents.subagents.setups import SETTINGS, Resource, Subagen
 
 MAX_DEPTH = 16
 MAX_AGENTS = 1000
-LIMITS = TypeAdapter(UsageLimits)
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,55}")  # With "subagent_" before it, the longest tool name that models take.
 _SECRET = re.compile(r'"(?:[^"]*[_-])?(password|secret|api[_-]?key|token|authorization)": "[^"]', re.IGNORECASE)
 
@@ -44,14 +43,6 @@ def compile_team(root: AgentDefinition) -> Compiled:
 
 def place(parent: str, table: str, key: str | int) -> str:
     return f"{parent}{table}[{key!r}]"
-
-
-def brief(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error)
-    first = error.errors()[0]
-    where = ".".join(str(part) for part in first["loc"] if not str(part).startswith("<"))
-    return ": ".join(filter(None, [where, first["msg"]]))
 
 
 @contextmanager
@@ -217,10 +208,9 @@ def _check_setup(kind: type[SubagentSetup], arguments: Mapping[str, Any]) -> Non
             raise ValueError(f"{name} must be a number of seconds above zero")
 
 
-def _limits(limits: Any) -> dict[str, Any] | None:
-    if limits is None:
-        return None
-    names = [limit.name for limit in dataclasses.fields(UsageLimits)]
-    if isinstance(limits, Mapping) and (unknown := limits.keys() - set(names)):
-        raise ValueError(f"usage_limits has {unknown.pop()!r}. Use any of: {', '.join(names)}")
-    return dict(LIMITS.dump_python(LIMITS.validate_python(limits), mode="json", exclude_defaults=True))
+def _limits(given: Any) -> dict[str, Any] | None:
+    try:
+        limits = read_limits(given)
+    except AgentConfigError as error:
+        raise ValueError(error) from None  # For `_at` to say whose they are.
+    return dict(limits_adapter().dump_python(limits, mode="json", exclude_defaults=True)) if limits else None

@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 import yaml
 from pydantic_ai import StructuredDict
 
-from airflow_provider_agents.errors import AgentConfigError
-from airflow_provider_agents.subagents.compiler import brief, compile_team
+from airflow_provider_agents.errors import AgentConfigError, brief
+from airflow_provider_agents.subagents.compiler import compile_team
 from airflow_provider_agents.subagents.definitions import AgentDefinition, InternalSubagent, ResourceDescriptor
 from airflow_provider_agents.subagents.nodes import Child, Definition, Described, Live
 

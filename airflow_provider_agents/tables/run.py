@@ -14,16 +14,17 @@ from pydantic_ai import ModelAPIError, UnexpectedModelBehavior, UsageLimitExceed
 from pydantic_ai.durable_exec import replay_scope
 from pydantic_ai.toolsets import AbstractToolset
 
-from airflow_provider_agents import runner
 from airflow_provider_agents.errors import SourceError
 from airflow_provider_agents.job import Job
 from airflow_provider_agents.journal.budget import Budget
 from airflow_provider_agents.journal.report import Logger, Report
 from airflow_provider_agents.journal.rows import Batches, TableJournal
 from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.runner import Run
 from airflow_provider_agents.sandbox.ledger import Ledger
 from airflow_provider_agents.subagents.member import FATAL
 from airflow_provider_agents.subagents.nodes import Live
+from airflow_provider_agents.tables.row import RowRun, Shared
 
 _REQUESTS_PER_ROW = 50
 _ROWS_PER_WRITE = 500
@@ -58,15 +59,17 @@ class TableRun:
 
     async def run(self, rows: Iterable[Row]) -> None:
         job, journal = self.job, self.journal
-        self._ledger, self._quiet = Ledger(journal.store, self.report.log), Report(_Warnings(self.report.log))
-        # A few spare rows keep the model busy while others wait for the journal.
-        self._asking = asyncio.Semaphore(self.concurrency + self.concurrency // 4 * 2)
+        ledger, quiet = Ledger(journal.store, self.report.log), Report(_Warnings(self.report.log))
+        # Spare rows keep the model busy while others wait for the journal, which only a busy model would notice.
+        spare = self.concurrency // 2 if self.concurrency >= 4 else 0
+        self._asking = asyncio.Semaphore(self.concurrency + spare)
         self._writes = Batches(self._write, _ROWS_PER_WRITE)
         self._started = self._logged = time.monotonic()
         self._replayed = 0
-        whole = runner.Run(job, journal, self.report, self._ledger)
+        budget = Budget(journal, job.limits, self.concurrency)
+        whole = Run(job, journal, self.report, ledger, budget)
         resources = whole.root.resources
-        self._shared = runner.Shared(Budget(journal, job.limits, self.concurrency), resources)
+        self._shared = Shared(quiet, ledger, budget, resources)
         whole.pool.admit = whole.guard.refuse_in_table
         # Rows whose results are still being written hold no place at the model.
         room = asyncio.Semaphore(3 * self.concurrency)
@@ -82,7 +85,7 @@ class TableRun:
                             break
                         group.create_task(self._row(row)).add_done_callback(lambda _: room.release())
         finally:
-            self.report.live, self.report.replayed = self._quiet.live, self._quiet.replayed
+            self.report.live, self.report.replayed = quiet.live, quiet.replayed
             self._log_progress()
         if self._failure:
             raise self._failure
@@ -114,8 +117,7 @@ class TableRun:
         path, limits = f"/row:{digest(list(map(str, row.key.values())))}", self.job.limits or UsageLimits()
         job = replace(self.job, prompt=row.prompt, limits=replace(limits, request_limit=_REQUESTS_PER_ROW))
         journal = self.journal.row(path, self.journal.mask(row.label))
-        shared = replace(self._shared, path=path, deliver=deliver)
-        this = runner.Run(replace(job, keep_transcript=True), journal, self._quiet, self._ledger, shared)
+        this = RowRun(replace(job, keep_transcript=True), journal, self._shared, path, deliver)
         try:
             with replay_scope():
                 await this.finish()
@@ -147,13 +149,13 @@ class TableRun:
             self._log_progress()
 
     def _log_progress(self) -> None:
-        progress, cost, self._logged = self.journal.progress, self.journal.spent.cost, time.monotonic()
+        progress, self._logged = self.journal.progress, time.monotonic()
         asked = progress.done - self._replayed
         left = (self._logged - self._started) * (progress.rows - progress.done) / asked if asked > 0 else 0
         self.report.log.info(
             "%s",
             f"{progress.done} of {progress.rows} rows written, {self._replayed} replayed, {progress.errors} with "
-            f"errors. Cost so far: {'unknown' if cost is None else f'${cost:.4f}'}."
+            f"errors. Cost so far: {self.journal.spent.money}."
             + (f" Time left: about {timedelta(seconds=round(left))}." if left else ""),
         )
 

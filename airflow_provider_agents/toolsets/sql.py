@@ -107,8 +107,10 @@ class SQLToolset(DataToolset):
                 yield cells
 
         kept, more = self._first(fitted(), room)
-        cuts |= {f"Only the first {len(kept)} rows are shown."} if more else set()
-        cuts |= {f"Only {len(columns)} of {len(described)} columns are shown."} if described[len(columns) :] else set()
+        if more:
+            cuts.add(f"Only the first {len(kept)} rows are shown.")
+        if len(columns) < len(described):
+            cuts.add(f"Only {len(columns)} of {len(described)} columns are shown.")
         result = {"columns": columns, "rows": kept, "truncated": bool(cuts)}
         return result | {"note": " ".join(sorted(cuts))} if cuts else result
 
@@ -154,7 +156,7 @@ class _Session:
             alarm.cancel()
             if not await self.on_thread(database.is_alive):
                 raise SourceError(f"The connection to {database.conn_id!r} was lost: {error}") from error
-            late = f"It ran for over {self._timeout:g} s. " * (loop.time() >= alarm.when())
+            late = f"It ran for over {self._timeout:g} s. " if loop.time() >= alarm.when() else ""
             raise ModelRetry(f"The statement failed. {late}{clipped(str(error), 1000)}") from error
         finally:
             alarm.cancel()

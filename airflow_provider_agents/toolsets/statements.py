@@ -79,14 +79,15 @@ class Checker:
             text = str(error).replace("\033[4m", "").replace("\033[0m", "")
             raise Refused(f"The statement cannot be read: {text[:500]}") from None
         if not isinstance(tree, (exp.Query, *_WRITES) if self._allow_writes else exp.Query):
-            raise Refused(f"Only SELECT{', INSERT, UPDATE, DELETE and MERGE' * self._allow_writes} may be run.")
+            allowed = "SELECT, INSERT, UPDATE, DELETE and MERGE" if self._allow_writes else "SELECT"
+            raise Refused(f"Only {allowed} may be run.")
         for node in tree.walk():
             self._check(node, tree)
         # sqlglot takes `(TABLE name)` for an alias. Nor may a query be in the text and not in the tree.
         if TokenType.TABLE in kinds or kinds.count(TokenType.SELECT) > len(list(tree.find_all(exp.Select))):
             raise Refused("Name each table in the FROM of a plain SELECT.")
         unlimited = isinstance(tree, exp.Query) and not (tree.args.get("limit") or tree.args.get("offset"))
-        limit = f" LIMIT {most_rows}" * (unlimited and self._dialect_name in _BUFFERING)
+        limit = f" LIMIT {most_rows}" if unlimited and self._dialect_name in _BUFFERING else ""
         return Statement(_without_comments(sql, tokens) + limit, isinstance(tree, _WRITES))
 
     def _tree(self, tokens: list[Token], sql: str) -> exp.Expr | None:
@@ -110,7 +111,9 @@ class Checker:
             qualified = isinstance(node.parent, exp.Dot) and node.arg_key == "expression"
             qualified |= isinstance(node.parent, exp.Table) and bool(node.parent.db)
             if qualified or node.name.strip().lower() not in self._functions:
-                raise Refused(f"The function {node.name.strip()} is not allowed{' with a schema' * qualified}.")
+                raise Refused(
+                    f"The function {node.name.strip()} is not allowed{' with a schema' if qualified else ''}."
+                )
         elif (
             isinstance(node, exp.Table) and not isinstance(node.this, _TABLE_FUNCTIONS) and not self._is_cte(node, tree)
         ):

@@ -11,6 +11,7 @@ from pydantic_ai import Agent, FunctionToolset, Tool, toolsets
 from pydantic_ai.capabilities import AbstractCapability, Toolset
 
 from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.journal.budget import read_limits
 from airflow_provider_agents.sandbox.toolset import SandboxToolset, tool_names
 from airflow_provider_agents.subagents.compiler import Compiled, compile_team, place
 from airflow_provider_agents.subagents.definitions import AgentDefinition
@@ -22,7 +23,7 @@ from airflow_provider_agents.validation.walk import MAPPINGS, MAX_NODES, SEQUENC
 TREES = ("toolsets", "capabilities", "agent_params")
 TEAM = ("subagents", "agent_resources")
 _OWN_PARAMS = {"model": "llm_conn_id and model_id", "output_type": "output_type"}
-_AGENT_PARAMS = (inspect.signature(Agent.__init__).parameters.keys() | {"deps"}) - {"self", *_OWN_PARAMS}
+_AGENT_PARAMS = (inspect.signature(Agent.__init__).parameters.keys() | {"deps"}) - {"self"}
 
 
 def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -61,21 +62,26 @@ def check_arguments(arguments: Mapping[str, Any]) -> list[tuple[Any, str]]:
         if (value := arguments.get(name)) is not None and not test(value):
             shown = repr(value) if isinstance(value, str | int | float | timedelta) else f"this {type(value).__name__}"
             raise AgentConfigError(f"{name} must be {expected}, not {shown}.")
-    for name in (params := arguments.get("agent_params") or {}).keys() - _AGENT_PARAMS:
-        fix = (
-            f"Use the task's {_OWN_PARAMS[name]}" if name in _OWN_PARAMS else "pydantic-ai's Agent takes no such thing"
-        )
-        raise AgentConfigError(f"agent_params has {name!r}. {fix}.")
+    params = arguments.get("agent_params") or {}
+    for name in params:
+        if name in _OWN_PARAMS:
+            raise AgentConfigError(f"agent_params has {name!r}. Use the task's {_OWN_PARAMS[name]}.")
+        if name not in _AGENT_PARAMS:
+            raise AgentConfigError(f"agent_params has {name!r}. pydantic-ai's Agent takes no such thing.")
+    if isinstance(limits := arguments.get("usage_limits"), dict):  # A template's value is checked once it is rendered.
+        read_limits({name: value if isinstance(value, int | float) else 1 for name, value in limits.items()})
     roots = {name: arguments[name] for name in TREES if arguments.get(name)}
     has_team = any(arguments.get(name) for name in TEAM) or any(isinstance(t, str) for t in roots.get("toolsets", ()))
     team = team_of(arguments) if has_team else None
     nodes = walk(roots | (team.live if team else {}))
     declared = [*nodes, *((kind, at) for at, kind in (team.live if team else {}).items())]
-    parts = rules.fleeting(declared) + [rules.CODE_MODE] * bool(arguments.get("code_mode"))
+    parts = rules.fleeting(declared)
+    if arguments.get("code_mode"):
+        parts.append(rules.CODE_MODE)
     if arguments.get("table"):
         parts.append(rules.TABLE)
-        for at in (at for node, at in declared if rules.is_sandbox(node)):
-            raise rules.sandbox_in_table(f"the sandbox at {at}")
+        if sandboxes := [at for node, at in declared if rules.is_sandbox(node)]:
+            raise rules.sandbox_in_table(f"the sandbox at {sandboxes[0]}")
     if error := rules.refusal(rules.flagged(arguments) + rules.approvals(nodes), parts):
         raise error
     extras = {f"agent_params[{name!r}]": params.get(name) for name in ("tools", "toolsets", "capabilities")}

@@ -12,8 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 from airflow.providers.agents import Checkpoint, LocalSandboxBackend, SandboxSpec
 
+from airflow_provider_agents.address import IDENTITY
 from airflow_provider_agents.sandbox.checkpoints.mirror import Mirror
-from airflow_provider_agents.sandbox.checkpoints.objects import IDENTITY, Objects
+from airflow_provider_agents.sandbox.checkpoints.objects import Objects
 from airflow_provider_agents.sandbox.checkpoints.snapshot import Snapshot
 from tests.benchmarks.table import against, row
 

@@ -79,7 +79,7 @@ REFUSED = {
     "a plan holds no secret": {"resources": {"r": ResourceDescriptor(Store, label={"api_key": "k"})}},
     "'os:system' is neither": {"resources": {"r": ResourceDescriptor("os:system")}},
     "cannot be imported": {"resources": {"r": ResourceDescriptor("absent.module:Class")}},
-    f"{B}: usage_limits has 'tokens'": grandchild(usage_limits={"tokens": 1}),
+    f"{B}: usage_limits is not valid ('tokens' is not a limit)": grandchild(usage_limits={"tokens": 1}),
     f"two tools are named 'pay', in {B}.toolsets[0]": grandchild(toolsets=[Bank().tools(), Bank().tools()]),
     f"durable=True cannot be used with the sandbox at {B}.toolsets[0]": {
         **grandchild(toolsets=[sandbox()]),

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 from pydantic_ai import RunContext, RunUsage
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.models.test import TestModel
 from pydantic_ai.workspaces import (
     CommandResult,
     Workspace,
@@ -51,6 +50,8 @@ class HarnessSandboxBackend(SandboxBackend):
             )
 
     async def create(self, spec: SandboxSpec, *, name: str) -> WorkspaceBackend:
+        from pydantic_ai.models.test import TestModel
+
         self.check(spec)
         kind = type(self._provider).__name__
         fix = f"Check {kind}'s extra, credentials, image and quota."

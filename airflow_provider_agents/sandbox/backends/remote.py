@@ -12,6 +12,7 @@ import anyio
 from airflow.sdk import get_current_context
 from pydantic_ai.workspaces import WorkspaceUnavailableError
 
+from airflow_provider_agents import address
 from airflow_provider_agents.errors import AgentConfigError, SandboxTerminalError
 from airflow_provider_agents.sandbox.streams import Sink, Source, StreamingWorkspace, Tail, sh
 
@@ -122,5 +123,5 @@ def task_labels() -> dict[str, str]:
         ti = get_current_context()["ti"]
     except RuntimeError:
         return {}
-    names = ("dag_id", "run_id", "task_id", "map_index", "try_number")
-    return {f"airflow.{name}": str(getattr(ti, name)) for name in names}
+    facts = address.identity(ti) | {"try_number": ti.try_number}
+    return {f"airflow.{name}": str(value) for name, value in facts.items()}

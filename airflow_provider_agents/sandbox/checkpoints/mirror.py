@@ -38,7 +38,7 @@ class Mirror:
         await write_archive(self._workspace, argv, self._archive())
         scanner, listing = await self._list()
         await scanner.relock(listing)
-        if missing := [p for p in self.snapshot.files.keys() - listing.files.keys() if not self._options.exclude]:
+        if missing := [p for p in self.snapshot.files.keys() - listing.files.keys() if self._options.keeps(p)]:
             raise SandboxError(f"the sandbox's file system did not take the name {missing[0]!r}")
         self._remember(listing, list(listing.files))
 
@@ -60,7 +60,7 @@ class Mirror:
             files[path] = File(*stats[path][:2], *writer.add(content))
 
         try:
-            if sum(found[2] for found in stats.values() if found[0] & stat.S_IFREG) > self._options.max_bytes:
+            if sum(found[2] for found in stats.values() if stat.S_ISREG(found[0])) > self._options.max_bytes:
                 raise OverLimit(f"its files come to more than {self._options.max_bytes} bytes")
             if regular := [path for path in changed if stat.S_ISREG(stats[path][0])]:
                 await scanner.read(regular, consume)

@@ -13,12 +13,12 @@ from typing import Any
 
 from airflow.sdk import ObjectStoragePath, conf
 
+from airflow_provider_agents.address import IDENTITY
 from airflow_provider_agents.errors import SandboxTerminalError
 from airflow_provider_agents.journal.entries import FORMAT, START_AFRESH
 from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.sandbox.transfer import storage_path
 
-IDENTITY = ("dag_id", "run_id", "task_id", "map_index")
 _OWNER = "owner.json"
 
 

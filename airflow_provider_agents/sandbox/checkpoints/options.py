@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from airflow_provider_agents.errors import AgentConfigError
 
@@ -43,6 +44,10 @@ class Checkpoint:
     def excludes(self, path: str) -> bool:
         name = path.rpartition("/")[2]
         return any(fnmatch.fnmatchcase(path if whole else name, pattern) for whole, pattern in self.patterns)
+
+    def keeps(self, path: str) -> bool:
+        """Whether neither the path nor a folder above it is excluded."""
+        return not any(self.excludes(str(part)) for part in (path, *PurePosixPath(path).parents[:-1]))
 
     def too_many(self) -> OverLimit:
         return OverLimit(f"it has more than {self.max_files} files and folders")
