@@ -55,7 +55,7 @@ class Sink:
         for column in self._table.columns if self._engine.dialect.name == "sqlite" else ():
             if _holds(column) in (date, datetime):  # It keeps text, which SQLAlchemy would respell without its zone.
                 column.type = sa.Text()
-        if problems := problems or self._mangled_keys(source):
+        if problems := problems or self._mangled_keys(source) or self._unfilled(source):
             self.close()
             raise AgentConfigError(f"the table {name} does not fit: {'; '.join(problems)}. Alter it, or name another.")
 
@@ -96,14 +96,32 @@ class Sink:
                 return [f"{name} is {self._columns[name.lower()].type}, which would change the key {value!r}"]
         return []
 
+    def _unfilled(self, source: Source) -> list[str]:
+        """A required column that is not ours stands in the way only of a row that must be inserted."""
+        required = [
+            name
+            for name, column in self._columns.items()
+            if not (column.nullable or column.server_default or column is self._table.autoincrement_column)
+            and name not in map(str.lower, self._wanted)
+        ]
+        if not required:
+            return []
+        with self._engine.connect() as connection:
+            for row in source:
+                if connection.scalar(sa.select(1).where(*self._where(row)).limit(1)) is None:
+                    return [f"it has no row {row.label}, and nothing would fill its column {required[0]} in a new one"]
+        return []
+
+    def _where(self, row: Row) -> list[sa.ColumnElement[bool]]:
+        return [self._table.c[name] == value for name, value in self._bound(row.key).items()]
+
     def _replace(self, connection: sa.Connection, row: Row) -> None:
         """Update, so that a declared table's other columns keep their values."""
         values = self._layout.values(row.output) if row.error is None else dict.fromkeys(self._layout.columns)
         values |= {ERROR: row.error and row.error.replace("\0", "")[:2000]} if ERROR in self._columns else {}
-        key, values = self._bound(row.key), self._bound(values)
-        where = [self._table.c[name] == value for name, value in key.items()]
-        if not connection.execute(self._table.update().where(*where), values).rowcount:
-            connection.execute(self._table.insert(), key | values)
+        values = self._bound(values)
+        if not connection.execute(self._table.update().where(*self._where(row)), values).rowcount:
+            connection.execute(self._table.insert(), self._bound(row.key) | values)
 
     def _bound(self, values: Mapping[str, Any]) -> dict[str, Any]:
         bound = {}
@@ -144,10 +162,6 @@ class Sink:
                 problems.append(f"{name} is {column.type}, which cannot hold {_TYPES[wanted.kind][0]}")
             elif wanted.nullable and not column.nullable:
                 problems.append(f"{name} must allow NULL")
-        for name, column in self._columns.items():
-            filled = column.nullable or column.server_default or column is self._table.autoincrement_column
-            if not filled and name not in map(str.lower, self._wanted):
-                problems.append(f"nothing would fill its column {name}")
         return problems
 
     def _is_lax_key(self, name: str, column: sa.Column[Any]) -> bool:

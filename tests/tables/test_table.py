@@ -117,7 +117,8 @@ def test_row_values_are_never_templates(lite):
 
 
 def test_other_columns_of_a_declared_table_keep_their_values(db):
-    fill(db, 1)("ALTER TABLE reviews ADD score INTEGER", "ALTER TABLE reviews ADD reasons TEXT")
+    db("CREATE TABLE reviews (id INTEGER, body TEXT NOT NULL, score INTEGER, reasons TEXT)")
+    db("INSERT INTO reviews (id, body) VALUES (1, 'text 1')")
     run_task(table(output_table="reviews"), ScriptedModel(score))
     assert db("select * from reviews") == [(1, "text 1", 1, '["Rate text 1"]')]
 
@@ -127,7 +128,7 @@ def test_other_columns_of_a_declared_table_keep_their_values(db):
     [
         ("id INTEGER, score INTEGER", {}, "no column reasons"),
         ("id INTEGER, score DATE, reasons TEXT", {}, "score is DATE"),
-        ("id INTEGER, score INTEGER, reasons TEXT, more TEXT NOT NULL", {}, "nothing would fill its column more"),
+        ("id INTEGER, score INTEGER, reasons TEXT, more TEXT NOT NULL", {}, "no row id=1, .* its column more"),
         ("id INTEGER, score INTEGER NOT NULL, reasons TEXT", {"on_row_error": "record"}, "allow NULL; .* row_error"),
         ("id INTEGER, score INTEGER, reasons TEXT", {"sql": "select '007' as id, 1 as body"}, "change the key '007'"),
         ("id INTEGER", {"key": "nope"}, "key names 'nope'"),
