@@ -13,6 +13,7 @@ export AIRFLOW_CONFIG := $(AIRFLOW_HOME)/airflow.cfg
 export AIRFLOW__DATABASE__SQL_ALCHEMY_CONN := sqlite:///$(AIRFLOW_HOME)/airflow.db
 export AIRFLOW__CORE__DAGS_FOLDER := $(CURDIR)/dags
 export AIRFLOW__CORE__LOAD_EXAMPLES := False
+export AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION := False
 export PYDANTIC_AI_NO_VERSION_CHECK := 1
 
 .PHONY: demo ui test lint bench chaos shell constraints bubblewrap
@@ -23,8 +24,9 @@ demo: $(AIRFLOW_HOME)/.ready bubblewrap
 ui: $(AIRFLOW_HOME)/.ready bubblewrap
 	@scripts/ui
 
+# Three processes even on two cores, since the tests on a real Airflow mostly wait.
 test: $(READY) bubblewrap
-	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check

@@ -65,7 +65,7 @@ class Run:
         self.job, self.journal = job, journal
         self.scope = Scope(journal, report, budget, job.on_divergence, path)
         flags = {"durable": journal.attempt.durable, "enable_hitl_review": job.review_rounds}
-        guard = self.guard = Guard(journal, rules.flagged(flags))
+        guard = self.guard = Guard(journal, report.log, rules.flagged(flags))
         objects = Objects(job.identity, journal.head.id, durable=journal.attempt.durable)
         self.pool = Pool(journal, ledger, objects, guard.admit)
         self.desk = Desk(journal, job.reply, job.answer_within, lambda: guard.refuse([rules.APPROVAL]), self.pool.files)

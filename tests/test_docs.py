@@ -14,7 +14,7 @@ def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_run(page, monkeypatch):
     module = types.ModuleType(f"sample_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
@@ -35,7 +35,7 @@ def test_links_lead_somewhere(page):
 
 
 def combinations():
-    parts = rules.SANDBOX, rules.CODE_MODE, rules.TABLE
+    parts = rules.SANDBOX, rules.CODE_MODE, rules.SESSION, rules.TABLE
     lines = [["", *(part.name for part in parts)], ["---"] * (len(parts) + 1)]
     for resumer in (*rules.FLAGS.values(), rules.APPROVAL):
         lines.append([resumer.name, *(f"No: {harm}" if (harm := resumer.objection(p)) else "Yes" for p in parts)])

@@ -34,13 +34,15 @@ def show(args: Namespace) -> None:
 
 
 def _print(run: Run) -> None:
-    heading = f"{address.title(run)}: {run.state}, {run.tries} tries, {duration(run.seconds)}, {run.usage}"
-    print(heading, *run.notes, sep="\n")
+    def timed(seconds: float | None, usage: Usage) -> str:
+        return f"{duration(seconds)}, {usage}" if seconds else str(usage)
+
+    print(f"{address.title(run)}: {run.state}, try {run.tries}, {timed(run.seconds, run.usage)}", *run.notes, sep="\n")
     if run.replayed.steps:
         print(f"Replay saved {run.replayed.steps} steps: {run.replayed.usage}")
     for name, spend in run.by_agent.items():
-        print(f"  {name}: {duration(spend.seconds)}, {spend.usage}")
-    for step in run.steps:
+        print(f"  {name}: {timed(spend.seconds, spend.usage)}")
+    for step in filter(None, [*run.steps, run.failure]):
         facts: list[Any] = [step.row, step.depth and step.agent, f"try {step.try_number}", duration(step.seconds)]
         facts += [not step.ok and "not successful", step.withdrawn and "set aside"]
         lines = [f"{step.kind}: {step.title} ({', '.join(str(fact) for fact in facts if fact)})"]

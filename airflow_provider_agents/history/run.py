@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -14,7 +14,7 @@ from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.errors import JournalError
 from airflow_provider_agents.history.steps import Step, nested, step_of, text_of
-from airflow_provider_agents.human.questions import KEY, Question
+from airflow_provider_agents.human.questions import KEY, Answer, Question
 from airflow_provider_agents.journal.entries import Entry, Head, Usage, unseal
 from airflow_provider_agents.journal.journal import HEAD, step_key
 from airflow_provider_agents.journal.rows import Batch, Progress
@@ -47,9 +47,11 @@ class Run(BaseModel):
     map_index: int
     state: str | None
     tries: int
-    seconds: float = 0
-    """From the first step to the last, waits included."""
+    seconds: float | None = None
+    """From the first step to the last, waits included. None once the steps are erased."""
     result: str | None = None
+    failure: Step | None = None
+    """What the last try failed in, and why."""
     exports: dict[str, str] = {}
     usage: Usage = Usage()
     by_agent: dict[str, Spend] = {}
@@ -84,6 +86,8 @@ def _why_not(ti: Any) -> str:
         return "This task has not run an agent, so there is nothing to show."
     if ti.state in ("success", "failed"):
         return "This task has no journal. Airflow deletes task state after 30 days by default, so it may have expired."
+    if ti.state in ("skipped", "upstream_failed", "removed"):
+        return "This task did not run."
     return "This task has not started its agent yet."
 
 
@@ -103,13 +107,16 @@ class _Reader:
         else:
             self._single(end, page)
         run.usage = sum((spend.usage for spend in run.by_agent.values()), Usage())
-        if self.times:
+        if head.failure:
+            run.failure = step_of(head.failure.model_copy(update={"try_number": head.try_number}))
+            self._time(head.failure)
+        if self.times and not head.carried:
             run.seconds = (time.time() if run.state == "running" else max(self.times)) - min(self.times)
 
     def _single(self, end: int, page: int | None) -> None:
         run, steps, drafts = self.run, [], []
         standing: dict[tuple[str, str], Step] = {}
-        for entry in self._entries(self.head.first, end):
+        for entry in self._with_kept_answers(self._entries(self.head.first, end)):
             for scope, name in entry.data if entry.kind == "rewind" else ():
                 if (scope, name) == ("", "result"):
                     run.result = None
@@ -131,6 +138,15 @@ class _Reader:
             if run.question.kind == "review" and drafts:
                 run.changes = _difference(drafts[0], run.question.content)
 
+    def _with_kept_answers(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """Once the steps are erased, only the result says who answered what."""
+        for entry in entries:
+            if entry.kind == "result" and entry.index == self.head.first:
+                for answer in entry.data["answers"]:
+                    facts = {"kind": "answer", "step": answer["code"], "data": answer}
+                    yield entry.model_copy(update={**facts, "at": Answer.model_validate(answer).at})
+            yield entry
+
     def _table(self, end: int, page: int | None) -> None:
         """Read one page, and the last batch for its totals."""
         run, first = self.run, self.head.first
@@ -145,6 +161,9 @@ class _Reader:
         entries = (step for entry in batches for step in Batch.model_validate(entry.data).steps)
         run.steps = sorted(filter(None, map(step_of, entries)), key=_first_seen())
         run.result = result
+
+    def _time(self, entry: Entry) -> None:
+        self.times += [entry.at.timestamp(), entry.at.timestamp() + entry.seconds]
 
     def _page(self, count: int, size: int, page: int | None) -> slice:
         if page is None:
@@ -171,7 +190,7 @@ class _Reader:
                     missing += 1
                     continue
                 entry = unseal(Entry, stored, f"step {index}")
-                self.times += [entry.at.timestamp(), entry.at.timestamp() + entry.seconds]
+                self._time(entry)
                 if entry.kind == "result":
                     self.run.result, self.run.exports = text_of(entry.data.get("output")), entry.data.get("exports", {})
                 yield entry

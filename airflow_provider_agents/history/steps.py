@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from airflow_provider_agents.human.questions import Answer, visible
 from airflow_provider_agents.journal.entries import ROOT_AGENT, Entry, Usage
-from airflow_provider_agents.journal.report import clip
+from airflow_provider_agents.journal.report import FAILURE, clip
 
 _MOST_CHARS = 20_000
 _DECISIONS = {"approve": "approved", "changes": "asked for changes", "reject": "rejected"}
@@ -20,7 +20,7 @@ _OUTCOMES = {"retry": "Correction", "failed": "Error"}
 
 class Step(BaseModel):
     kind: str
-    """model, tool, command, agent, answer, operation, result or rewind."""
+    """model, tool, command, agent, answer, operation, error, result or rewind."""
     title: str
     summary: str = ""
     details: dict[str, str] = {}
@@ -57,7 +57,8 @@ def step_of(entry: Entry) -> Step | None:
                 details[name] = "\n".join(part["content"] for part in parts if part["part_kind"] == part_kind)
             calls = [part for part in parts if part["part_kind"] == "tool-call"]
             details["Output"] = next((c.get("args") for c in calls if c["tool_name"].startswith("final_result")), None)
-            summary = details["Text"] or details["Output"] or f"calls {', '.join(c['tool_name'] for c in calls)}"
+            called = ", ".join(call["tool_name"] for call in calls)
+            summary = details["Text"] or details["Output"] or (called and f"calls {called}")
         case "tool" if not isinstance(entry.data, dict):
             kind, title = "agent", entry.step.rpartition("/")[2].partition(":")[0].removeprefix("subagent_")
             summary, details["Error"] = entry.data or details.get("Input", ""), entry.data
@@ -79,6 +80,8 @@ def step_of(entry: Entry) -> Step | None:
             )
             summary, ok = answer.comment, answer.decision in ("approve", "changes")
             details = {"Comment": answer.comment, f"Question {answer.code}": answer.content}
+        case "operation" if entry.step == FAILURE:
+            kind, title, summary = "error", f"Failed in {entry.label}", details["Error"]
         case "operation" if entry.step in ("submit", "reply"):
             summary = details["Result"] = entry.data
         case "result" if entry.row:
@@ -107,6 +110,11 @@ def nested(steps: Iterable[tuple[Entry, Step]]) -> list[Step]:
         paths = ["/".join(names[: count + 1]) for count in range(len(names))]
         key = [began.setdefault(path, position) for path in paths]
         keyed.append(([*key, -1 if entry.kind == "tool" else position], step))
+        # Whatever has this path after the call's own entry, or after a rewind, is another go at the call.
+        if entry.kind == "tool":
+            del began[paths[-1]]
+        elif entry.kind == "rewind":
+            began.clear()
     return [step for _, step in sorted(keyed, key=lambda pair: pair[0])]
 
 

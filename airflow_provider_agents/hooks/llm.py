@@ -117,7 +117,7 @@ def url_of(connection: Connection) -> str | None:
         return None
     if "://" not in url:
         raise AgentConfigError(
-            f"the host of connection {connection.conn_id!r} must be a URL, such as https://{url}/v1."
+            f"the host of connection {connection.conn_id!r} must be a URL, such as https://{url}/path."
         )
     # A connection that is written as a URI arrives with its port and path split off.
     if url.count("/") == 2:

@@ -45,8 +45,9 @@ class Usage(BaseModel, frozen=True):
         )
 
     def __str__(self) -> str:
-        tokens = f"{self.input_tokens:,} tokens in, {self.output_tokens:,} out"
-        return f"{self.requests} requests, {self.tool_calls} tool calls, {tokens}, cost {self.money}"
+        counts = {"request": self.requests, "tool call": self.tool_calls}
+        calls = ", ".join(f"{count} {name}{'' if count == 1 else 's'}" for name, count in counts.items())
+        return f"{calls}, {self.input_tokens:,} tokens in, {self.output_tokens:,} out, cost {self.money}"
 
     @property
     def money(self) -> str:
@@ -122,6 +123,8 @@ class Head(BaseModel):
     """The entry that failed the task for good. Clearing the task withdraws it and adds it to `waived`."""
     waived: list[int] = Field(default_factory=list)
     first_question: str | None = None
+    failure: Entry | None = None
+    """For people alone: what the last try failed in, and why."""
 
 
 def dumps(record: BaseModel) -> str:

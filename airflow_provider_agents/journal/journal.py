@@ -66,6 +66,7 @@ class Journal:
             self.head.stopped_by = None
         self.inherited, self.spent = self.head.end, sum(self.usage_by_agent().values(), Usage())
         self.head.closed, self.head.try_number, self.head.max_tries = False, attempt.try_number, attempt.max_tries
+        self.head.failure = None
         await self.save_head(verify=True)
         self._opened = True
         if not attempt.durable and not attempt.resumed:

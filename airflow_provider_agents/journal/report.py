@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections import deque
 from typing import Any, Protocol
 
 from airflow_provider_agents.journal.entries import Entry, Usage
+from airflow_provider_agents.journal.values import Mask
 
+FAILURE = "failure"
+_UNFINISHED: dict[str, Any] = {"data": None, "usage": None, "turn": 0, "fingerprint": {}, "checkpoints": {}}
 _TITLE_CHARS = 160
 _BODY_CHARS = 2000
 
@@ -21,6 +25,7 @@ class Report:
         self.log = log
         self.live = 0
         self.replayed = 0
+        self._raised: deque[tuple[BaseException, Entry]] = deque(maxlen=100)
 
     def started(self, label: str, args: Any) -> None:
         self.log.info("Running %s: %s", label, _one_line(args))
@@ -37,6 +42,19 @@ class Report:
         self.log.info("::group::%s", title)
         self.log.info("%s", "\n".join(f"{name}: {_inert(value, _BODY_CHARS)}" for name, value in details.items()))
         self.log.info("::endgroup::")
+
+    def raised(self, step: Entry, error: BaseException) -> None:
+        self._raised.append((error, step))
+
+    def failure(self, error: BaseException, mask: Mask) -> Entry:
+        """Describe an error, with the innermost step that raised it."""
+        causes = error, error.__cause__
+        whole = Entry(kind="operation", step="", label="the run")
+        step = next((step for raised, step in self._raised if raised in causes), whole)
+        shown = {**step.shown, "Error": clip(mask(f"{type(error).__name__}: {error}"))}
+        return step.model_copy(
+            update={"kind": "operation", "step": FAILURE, "ok": False, "shown": shown, **_UNFINISHED}
+        )
 
     def skipped(self, entry: Entry) -> None:
         self.replayed += 1

@@ -97,6 +97,8 @@ class Scope:
                     details = await work(step)
             except Exception as error:
                 self._step_error = error
+                step.seconds = round(time.monotonic() - started, 3)
+                self.report.raised(step, error)
                 raise
             finally:
                 record_durable_unit(executed=True)

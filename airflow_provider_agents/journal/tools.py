@@ -57,13 +57,11 @@ class ToolStep:
     async def record(self, unit: Callable[[], Awaitable[Any]]) -> Entry:
         async def work(entry: Entry) -> dict[str, Any]:
             before = copy(self.ctx.usage)
+            entry.shown = {"Arguments": clip(pack(self.call.args, self.scope.journal.mask))}
             entry.data = await unit()
             entry.data["usage_delta"] = without_zeros(entry.data["usage_delta"])
             entry.ok, entry.checkpoints = "returned" in entry.data["value"], self.checkpoints
-            arguments = (
-                {} if "Command" in self.shown else {"Arguments": clip(pack(self.call.args, self.scope.journal.mask))}
-            )
-            entry.shown = arguments | self.shown
+            entry.shown = self.shown if "Command" in self.shown else entry.shown | self.shown
             nested = self.ctx.usage - before
             entry.usage = Usage.of(nested, requests=nested.requests, tool_calls=nested.tool_calls + entry.ok)
             return {"arguments": self.call.args, **entry.data["value"]}

@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any, ClassVar
 
 from airflow.sdk import BaseOperator, Context, XComArg, serde
-from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
+from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput, TaskDeferred
 from pydantic_ai import UsageLimits, UserError
 
 from airflow_provider_agents import address, runner
@@ -222,6 +222,11 @@ class AgentOperator(BaseOperator):
         try:
             asyncio.run(journal.open())
             yield journal
+        except (TaskAwaitingInput, TaskDeferred):
+            raise
+        except BaseException as error:
+            journal.head.failure = report.failure(error, mask)
+            raise
         finally:
             try:
                 asyncio.run(journal.close())

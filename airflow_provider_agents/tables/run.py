@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
@@ -17,7 +19,9 @@ from pydantic_ai.toolsets import AbstractToolset
 from airflow_provider_agents.errors import SourceError
 from airflow_provider_agents.job import Job
 from airflow_provider_agents.journal.budget import Budget
-from airflow_provider_agents.journal.report import Logger, Report
+from airflow_provider_agents.journal.entries import Entry
+from airflow_provider_agents.journal.journal import Journal
+from airflow_provider_agents.journal.report import FAILURE, Logger, Report, clip
 from airflow_provider_agents.journal.rows import Batches, TableJournal
 from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.runner import Run
@@ -29,8 +33,11 @@ from airflow_provider_agents.tables.row import RowRun, Shared
 _REQUESTS_PER_ROW = 50
 _ROWS_PER_WRITE = 500
 _HOPELESS = 25
+_WARNINGS_OF_A_KIND = 100
 _LOG_EVERY_SECONDS = 15
 _ABOUT_THE_ROW = (400, 413, 422)  # Any other failure of a model would fail every row alike.
+
+_row_label: ContextVar[str] = ContextVar("row_label")
 
 
 @dataclass
@@ -45,6 +52,11 @@ class Row:
     @property
     def label(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.key.items())
+
+    @property
+    def path(self) -> str:
+        """Its scope in the journal."""
+        return f"/row:{digest(list(map(str, self.key.values())))}"
 
 
 @dataclass
@@ -107,6 +119,10 @@ class TableRun:
                     await self._ask(row, deliver)
             if row.error is not None:
                 await deliver(None)
+                failure = Entry(
+                    kind="operation", step=FAILURE, label="the row", ok=False, shown={"Error": clip(row.error)}
+                )
+                await self._journal_of(row).append(failure)
             progress = self.journal.progress
             if progress.errors == progress.done >= _HOPELESS:
                 raise RuntimeError(f"The first {progress.done} rows all failed, the last with: {row.error}")
@@ -114,10 +130,10 @@ class TableRun:
             self._fail(row, error)
 
     async def _ask(self, row: Row, deliver: Callable[[Any], Awaitable[None]]) -> None:
-        path, limits = f"/row:{digest(list(map(str, row.key.values())))}", self.job.limits or UsageLimits()
+        limits, journal = self.job.limits or UsageLimits(), self._journal_of(row)
         job = replace(self.job, prompt=row.prompt, limits=replace(limits, request_limit=_REQUESTS_PER_ROW))
-        journal = self.journal.row(path, self.journal.mask(row.label))
-        this = RowRun(replace(job, keep_transcript=True), journal, self._shared, path, deliver)
+        _row_label.set(row.label)
+        this = RowRun(replace(job, keep_transcript=True), journal, self._shared, row.path, deliver)
         try:
             with replay_scope():
                 await this.finish()
@@ -132,10 +148,15 @@ class TableRun:
                 raise
             row.error = journal.mask(f"{type(error).__name__}: {error}")
 
+    def _journal_of(self, row: Row) -> Journal:
+        return self.journal.row(row.path, self.journal.mask(row.label))
+
     def _fail(self, row: Row, error: Exception) -> None:
         if self._failure is None:
             self.report.log.warning("Row %s failed, so no more are begun. Those under way will finish.", row.label)
             self._failure = error
+            step = self._shared.report.failure(error, self.journal.mask)
+            self.report.raised(step.model_copy(update={"row": self.journal.mask(row.label)}), error)
 
     async def _write(self, rows: list[Row]) -> None:
         try:
@@ -165,12 +186,12 @@ class _Warnings:
     """A line for each step of each row would bury the log."""
 
     log: Logger
-    seen: set[str] = field(default_factory=set)
+    seen: Counter[str] = field(default_factory=Counter)
 
     def info(self, message: str, /, *args: Any) -> None:
         pass
 
     def warning(self, message: str, /, *args: Any) -> None:
-        if (text := message % args) not in self.seen and len(self.seen) < 100:
-            self.seen.add(text)
-            self.log.warning("%s", text)
+        self.seen[message] += 1
+        if self.seen[message] <= _WARNINGS_OF_A_KIND:
+            self.log.warning("Row %s: %s", _row_label.get(), message % args)

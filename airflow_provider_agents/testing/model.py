@@ -87,8 +87,8 @@ class ScriptedModel(FunctionModel):
         own = tuple(filter(None, [messages[-1].run_id, Pool.active.run_id if Pool.active else None]))
         position = sum(isinstance(m, ModelResponse) and (m.run_id or "").startswith(own) for m in messages)
         if position >= len(self._replies):
-            last = f" The last result was: {turn.results[-1]!r}" if turn.results else ""
-            raise RunStopped(f"the script has {len(self._replies)} replies, and the agent asked for another.{last}")
+            last = getattr(messages[-1].parts[-1], "content", None)
+            raise RunStopped(f"the script has {len(self._replies)} replies, and the agent wants one more to: {last!r}")
         reply = self._replies[position]
         reply = reply(turn) if callable(reply) else reply
         reply = await reply if inspect.isawaitable(reply) else reply
@@ -102,8 +102,13 @@ def _parts(reply: Any, info: AgentInfo) -> list[Any]:
     calls = reply if isinstance(reply, list) and reply else [reply]
     if all(isinstance(item, _Call) for item in calls):
         return [ToolCallPart(item.tool, to_jsonable_python(item.arguments)) for item in calls]
+    if reply is None and info.model_request_parameters.output_mode == "text":
+        return []
     if not info.output_tools or (isinstance(reply, str) and info.allow_text_output):
         return [TextPart(reply if isinstance(reply, str) else to_json(reply).decode())]
-    tool = next((t for t in info.output_tools if t.name.endswith(f"_{type(reply).__name__}")), info.output_tools[0])
-    value = to_jsonable_python(reply)
-    return [ToolCallPart(tool.name, {tool.outer_typed_dict_key: value} if tool.outer_typed_dict_key else value)]
+    endings = ("_None", "_NoneType") if reply is None else f"_{type(reply).__name__}"
+    tool = next((tool for tool in info.output_tools if tool.name.endswith(endings)), info.output_tools[0])
+    value, fields = to_jsonable_python(reply), list(tool.parameters_json_schema.get("properties", ()))
+    if tool.outer_typed_dict_key or (fields == ["branch"] and not str(value).startswith("{")):
+        value = {fields[0]: value}
+    return [ToolCallPart(tool.name, value)]

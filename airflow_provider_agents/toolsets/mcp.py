@@ -14,6 +14,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from airflow_provider_agents.errors import AgentConfigError, SourceError
 from airflow_provider_agents.hooks.llm import url_of
 from airflow_provider_agents.toolsets.base import MAX_BYTES, MAX_ROWS, MISTAKES_IN_A_ROW, DataToolset, clipped
+from airflow_provider_agents.validation.rules import Session
 
 _SLIPS = (-32601, -32602)  # JSON-RPC's unknown method and invalid parameters.
 _MOST_MEDIA_BYTES = 4 * 2**20
@@ -25,15 +26,25 @@ class MCPToolset(DataToolset):
     :param mcp_conn_id: A connection (templated) with the server's URL as its host and a bearer token as its
         password, or with the extras `command`, `args` and `env` for a server on stdio.
     :param timeout: Seconds to wait for the server to start, and for each answer.
+    :param stateful: Whether the server remembers anything between calls that a new session would not have.
     """
 
     template_fields: ClassVar[Sequence[str]] = ("mcp_conn_id",)
 
     def __init__(
-        self, mcp_conn_id: str, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES, timeout: float = 300
+        self,
+        mcp_conn_id: str,
+        *,
+        max_rows: int = MAX_ROWS,
+        max_bytes: int = MAX_BYTES,
+        timeout: float = 300,
+        stateful: bool | None = None,
     ) -> None:
         super().__init__(max_rows, max_bytes)
+        if not isinstance(stateful, bool | None):
+            raise AgentConfigError(f"MCPToolset takes True or False as stateful, not {stateful!r}.")
         self.mcp_conn_id, self._timeout = mcp_conn_id, timeout
+        self._session = Session(mcp_conn_id, stateful)
 
     def _build(self) -> AbstractToolset[Any]:
         try:
@@ -59,7 +70,7 @@ class MCPToolset(DataToolset):
             transport = kind(url, {"Authorization": f"Bearer {connection.password}"} if connection.password else None)
         else:
             raise AgentConfigError(f"connection {self.mcp_conn_id!r} needs a URL as its host, or the extra `command`.")
-        return mcp.MCPToolset(
+        server: AbstractToolset[Any] = mcp.MCPToolset(
             transport,
             max_retries=MISTAKES_IN_A_ROW,
             tool_error_behavior="error",  # pydantic-ai would hand a closed connection to the model as its mistake.
@@ -67,6 +78,7 @@ class MCPToolset(DataToolset):
             init_timeout=self._timeout,
             read_timeout=self._timeout,
         )
+        return server.with_metadata(**{Session.KEY: Session(self.mcp_conn_id, self._session.stateful)})
 
     async def __aenter__(self) -> Self:
         try:

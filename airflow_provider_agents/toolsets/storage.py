@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import errno
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from airflow_provider_agents.errors import AgentConfigError, SourceError
 from airflow_provider_agents.sandbox.transfer import Location, storage_path
 from airflow_provider_agents.toolsets.base import MAX_BYTES, MAX_ROWS, DataToolset
 
+_WRONG_KIND = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _Offset = Annotated[int, Field(ge=0, lt=2**62)]
 
 
@@ -66,25 +68,31 @@ class ObjectStorageToolset(DataToolset):
         if b"\0" in data:
             raise ModelRetry(f"{path} is not UTF-8 text, so it cannot be shown.")
         decoder, more = codecs.getincrementaldecoder("utf-8-sig")("replace"), end < info["size"]
-        result = {"text": decoder.decode(data, final=not more), "truncated": more}
+        result = {"text": (text := decoder.decode(data, final=not more)), "truncated": more}
+        if "\ufffd" in text:
+            result["note"] = "Bytes that are not UTF-8 are shown as \ufffd."
         return result | ({"next_offset": end - len(decoder.getstate()[0])} if more else {})
 
     @contextmanager
     def _reaching(self, path: str) -> Iterator[tuple[Any, str]]:
         parts = [part for part in path.split("/") if part not in ("", ".")]
         if ".." in parts or any(text in path for text in ("://", "::", "\0")):
-            raise ModelRetry("Give a plain path from the top of the storage, with no '..' in it.")
+            raise ModelRetry("Give a plain path from the top of the storage, with no '..', '://' or '::' in it.")
         try:
             root = storage_path(self.path, self.conn_id)
             where = "/".join([root.path.rstrip("/"), *parts])
             if root.protocol in ("file", "local"):
                 top, where = os.path.realpath(root.path), os.path.realpath(where)
+                if not os.path.exists(top):
+                    raise LookupError(f"its folder {top} does not exist")
                 if os.path.commonpath([top, where]) != top:
                     raise FileNotFoundError
             yield root.fs, where
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise ModelRetry(f"There is nothing of that kind at {path!r}. List its folder to see.") from None
         except Exception as error:
+            if isinstance(error, FileNotFoundError) and not parts:
+                raise ModelRetry("The storage is empty.") from None
+            if isinstance(error, _WRONG_KIND) or getattr(error, "errno", None) in (errno.ENAMETOOLONG, errno.ELOOP):
+                raise ModelRetry(f"There is nothing of that kind at {path!r}. List its folder to see.") from None
             raise SourceError(f"Could not read {path!r} in the storage: {type(error).__name__}: {error}") from error
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.journal.calls import running_call
 from airflow_provider_agents.journal.journal import Journal
+from airflow_provider_agents.journal.report import Logger
 from airflow_provider_agents.sandbox.sandbox import Recipe
 from airflow_provider_agents.validation import rules
 from airflow_provider_agents.validation.walk import walk
@@ -21,8 +22,10 @@ from airflow_provider_agents.validation.walk import walk
 @dataclass(eq=False)
 class Guard:
     journal: Journal
+    log: Logger
     flags: Sequence[rules.Resumer]
     fleeting: list[rules.Fleeting] = field(default_factory=list)
+    _sessions: set[rules.Session] = field(default_factory=set)
 
     def admit(self, recipe: Recipe) -> None:
         """Called before a sandbox's tools are offered to any model."""
@@ -54,6 +57,23 @@ class Guard:
         if ctx.workspace.attached and getattr(ctx.workspace.ref, "provider", None) not in rules.LASTING_WORKSPACES:
             self._found(rules.SANDBOX.called("the sandbox of a workspace capability"))
 
+    def check_sessions(self, tools: Mapping[str, ToolsetTool[Any]]) -> None:
+        """Refuse a server that is known to keep state, and warn of one that may and whose calls are to be replayed."""
+        sessions = {name: (tool.tool_def.metadata or {}).get(rules.Session.KEY) for name, tool in tools.items()}
+        for session in set(filter(None, sessions.values())) - self._sessions:
+            self._sessions.add(session)
+            called = (
+                entry.step.partition(":")[0] for entry in self.journal.standing() if entry.kind == "tool" and entry.ok
+            )
+            if session.stateful:
+                self._found(rules.SESSION.called(f"the stateful MCP server {session.server!r}"))
+            elif session.stateful is None and session in map(sessions.get, called):
+                self.log.warning(
+                    "The MCP server %r has a new session, which will not see the calls that are replayed. If it keeps "
+                    "state between calls, that state is gone. Say which it is: MCPToolset(stateful=True or False).",
+                    session.server,
+                )
+
     def watch(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return _Watched(toolset, self)
 
@@ -66,12 +86,13 @@ class Guard:
 
 @dataclass
 class _Watched(WrapperToolset[Any]):
-    """Looks for tools that need approval at each step, once the factories have run."""
+    """Looks at the tools at each step, once the factories have run."""
 
     guard: Guard
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await self.wrapped.get_tools(ctx)
+        self.guard.check_sessions(tools)
         if self.guard.fleeting:
             marked = any(tool.tool_def.kind == "unapproved" for tool in tools.values())
             if marked or rules.approvals(walk({"toolsets": self.wrapped})):

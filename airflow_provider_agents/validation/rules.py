@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic_ai import Tool
 from pydantic_ai.capabilities import AbstractCapability, CombinedCapability, LocalWorkspace, WrapperCapability
@@ -38,12 +38,24 @@ class Resumer:
         return None if part.survives_retries and self is FLAGS["durable"] else self.harm.format(part.holds)
 
 
+@dataclass(frozen=True)
+class Session:
+    """A server's session, which ends with the process. It is the toolset's `_session`, and its tools' metadata."""
+
+    KEY: ClassVar[str] = "airflow_agents_session"
+
+    server: str
+    stateful: bool | None
+    """None if the author has not said."""
+
+
 SANDBOX = Fleeting(
     "a sandbox without checkpoints",
     "its files",
     "move the sandbox work into its own task, or pass checkpoint=True to SandboxToolset",
 )
 CODE_MODE = Fleeting("code_mode=True", "its code's variables", "or drop code mode")
+SESSION = Fleeting("a stateful MCP server", "its session's state", "or have the server keep its state elsewhere")
 TABLE = Fleeting("AgentTableOperator", "its rows under way", "or map an AgentOperator over the rows", True)
 
 FLAGS = {
@@ -97,6 +109,8 @@ def fleeting(nodes: Iterable[tuple[Any, str]]) -> list[Fleeting]:
     for node, path in nodes:
         if is_sandbox(node) and (isinstance(node, type) or not recipe_of(node).checkpoint):
             found.append(SANDBOX.called(f"the sandbox at {path}"))
+        elif isinstance(session := getattr(node, "__dict__", {}).get("_session"), Session) and session.stateful:
+            found.append(SESSION.called(f"the stateful MCP server at {path}"))
         elif is_code_mode(node):
             found.append(CODE_MODE.called(f"the code mode at {path}"))
         elif isinstance(node, AbstractCapability) and not _lasts(node):

@@ -89,6 +89,14 @@ def test_markup_shows_as_text_in_a_mapped_task(airflow, run, log_in):
     assert (tab.locator("img").count(), tab.title()) == (0, "markup")
 
 
+def test_a_failed_task_says_what_it_failed_in(airflow, run, log_in):
+    run.reaches("broken", "failed")
+    (tab := log_in("viewer")).goto(airflow.url + address("broken"))
+    expect(tab.locator("#summary h2")).to_have_text("Failed in tool 'revenue' of reply 1")
+    expect(tab.locator("#summary pre")).to_have_text(['{"region": "Go."}', "KeyError: 'Go.'"])
+    photograph(tab, "failed")
+
+
 def test_a_viewer_cannot_answer(airflow, run, log_in):
     run.reaches("analyse", "awaiting_input")
     (tab := log_in("viewer")).goto(airflow.url + address("analyse"))
@@ -126,11 +134,12 @@ def test_a_reviewer_asks_for_changes_sees_the_difference_and_approves(airflow, r
 
 def test_show_prints_the_same_run_and_totals_a_dag_run(airflow, run):
     run.reaches("markup/0", "success")
+    run.reaches("broken", "failed")
     until(lambda: run.api("GET", "analyse")["state"] in ("awaiting_input", "success"), "the review")
     printed = airflow.run("agents", "show", "page", "run", "analyse").stdout
     assert all(text in printed for text in ("| echo 'The west fell", "| 5 report.md", "\n    tool: revenue (checker"))
     one = json.loads(airflow.run("agents", "show", "page", "run", "markup", "--map-index", "0", "-o", "json").stdout)
     totals = json.loads(airflow.run("agents", "show", "page", "run", "-o", "json").stdout)["by_task"]
-    assert (one["result"], one["usage"]["requests"], sorted(totals)) == (MARKUP, 2, ["analyse", "markup"])
+    assert (one["result"], one["usage"]["requests"], sorted(totals)) == (MARKUP, 2, ["analyse", "broken", "markup"])
     assert (totals["markup"]["instances"], totals["markup"]["cost"]) == (2, pytest.approx(2 * one["usage"]["cost"]))
     assert one["usage"]["cost"] > 0

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 from airflow.providers.agents import AgentDefinition, AgentTableOperator, current_team
-from pydantic_ai import FunctionToolset
+from pydantic_ai import FunctionToolset, ModelHTTPError
 
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.history.run import NoRun, read
-from airflow_provider_agents.testing import ScriptedModel, call
+from airflow_provider_agents.testing import ScriptedModel, approve, call
 from airflow_provider_agents.testing.task import Instance
 from tests.support.agents import Bank, agent, retry
 
@@ -101,3 +101,48 @@ def test_no_secret_and_no_terminal_escape_is_shown(shown, secret):
     run = shown(instance).model_dump_json()
     assert run.count("***") > 1
     assert (secret[:5] in run, shown(instance).result) == (False, r"\x1b[2J\u202e")
+
+
+def test_an_approved_call_comes_after_its_approval_and_a_new_try_after_the_rewind(shown):
+    gated = Instance(
+        agent(toolsets=[Bank().tools().approval_required()]), model := ScriptedModel(call("pay", to="a"), "ok")
+    )
+    gated.finish([approve()])
+    titles = [step.title for step in shown(gated).steps]
+    assert titles == ["Reply 1", "pay asks for approval", "the scripted reviewer approved", "pay", "Reply 2"]
+    steps = shown(finished(agent(toolsets=[Bank().tools()]), model, 2)).steps
+    assert [step.kind for step in steps] == ["model", "tool", "rewind", "model", "tool", "model"]
+
+
+def test_who_answered_outlasts_the_transcript(shown):
+    instance = Instance(agent(keep_transcript=False, enable_hitl_review=True), ScriptedModel("ok"))
+    instance.finish([approve()])
+    run = shown(instance)
+    assert ([step.title for step in run.steps], run.seconds) == (["the scripted reviewer approved"], None)
+
+
+def test_a_failed_try_says_where_and_why_until_the_next_one(shown, secret):
+    def pay(to: str) -> str:
+        raise OSError(f"The bank refused {secret}.")
+
+    instance = Instance(agent(toolsets=[FunctionToolset([pay])]), ScriptedModel(call("pay", to="a"), "ok"))
+    with pytest.raises(OSError, match="refused"):
+        instance.attempt()
+    failure = shown(instance, state="failed").failure
+    assert (failure.title, failure.try_number) == ("Failed in tool 'pay' of reply 1", 1)
+    assert failure.details == {"Arguments": '{"to": "a"}', "Error": "OSError: The bank refused ***."}
+    retry(instance, agent(toolsets=[Bank().tools()])).attempt()
+    assert shown(instance).failure is None
+
+
+def test_a_tables_errors_name_their_rows(shown, new_db):
+    new_db("sqlite")
+    query = {"conn_id": "db", "sql": "select 1 as id union select 2", "key": "id", "row_prompt": "{id}"}
+    model = ScriptedModel(lambda turn: ModelHTTPError(400, "m") if turn.prompt == "2" else "ok")
+    instance = Instance(AgentTableOperator(task_id="t", output_table="a", **query), model)
+    with pytest.raises(ModelHTTPError):
+        instance.attempt()
+    failure = shown(instance, state="failed").failure
+    assert (failure.title, failure.row) == ("Failed in model reply 1", "id=2")
+    run = shown(finished(AgentTableOperator(task_id="t", output_table="b", on_row_error="record", **query), model))
+    assert [(step.row, "400" in step.summary) for step in run.steps if not step.ok] == [("id=2", True)]

@@ -326,3 +326,9 @@ def test_what_cannot_work_is_refused_when_parsed(arguments, message):
 def test_what_parsing_cannot_see_is_refused_when_run(lite, made):
     with pytest.raises(AirflowFailException, match="AgentTableOperator"):
         run_task(table(toolsets=[lambda ctx: made()], on_row_error="record"), ScriptedModel(score))
+
+
+def test_the_log_names_each_row_whose_call_runs_again(lite, log):
+    model = ScriptedModel(lambda turn: call("pay", to=turn.prompt), score)
+    run_task(table(durable=True, toolsets=[Bank().tools()], concurrency=1), model, crash_at=1)
+    assert [line.partition(" of reply")[0] for line in log if "in flight" in line] == ["Row id=1: Running tool 'pay'"]

@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from airflow.providers.agents import MCPToolset
+from airflow.providers.agents import AgentConfigError, MCPToolset
+from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_provider_agents.testing import ScriptedModel, call, run_task
 from tests.support.agents import agent, results_of
@@ -58,3 +59,24 @@ def test_a_rejected_token_fails_the_try(http, connect):
 def test_a_server_on_stdio_gets_its_env_and_not_the_workers(stdio):
     (names,) = results_of(MCPToolset("mcp"), call("environment"))
     assert ("GIVEN" in names, "AIRFLOW_HOME" in names) == (True, False)
+
+
+@pytest.mark.parametrize("resumer", ["durable", "enable_hitl_review"])
+def test_a_stateful_server_is_refused_with_what_resumes(resumer):
+    with pytest.raises(AgentConfigError, match=r"stateful MCP server at toolsets\[0\] > prefixed.* session's state"):
+        agent(toolsets=[MCPToolset("mcp", stateful=True).prefixed("db")], **{resumer: True})
+
+
+def test_a_stateful_server_that_parsing_cannot_see_is_refused_before_any_call(stdio):
+    server = MCPToolset("mcp", stateful=True)
+    assert results_of(server, call("add", a=1, b=2)) == [3]
+    with pytest.raises(AirflowFailException, match=r"durable=True .* stateful MCP server 'mcp'"):
+        run_task(agent(durable=True, toolsets=[lambda ctx: server]), model := ScriptedModel("done"))
+    assert model.requests == []
+
+
+@pytest.mark.parametrize(("stateful", "warnings"), [(None, 1), (False, 0)])
+def test_replay_into_a_new_session_is_logged_until_the_author_says_that_it_is_harmless(stdio, log, stateful, warnings):
+    task = agent(durable=True, toolsets=[MCPToolset("mcp", stateful=stateful).prefixed("db")])
+    run_task(task, ScriptedModel(call("db_add", a=1, b=2), "done"), crash_at=2)
+    assert str(log).count("has a new session") == warnings

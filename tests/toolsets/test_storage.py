@@ -47,3 +47,21 @@ def test_it_reads_through_a_connection():
 
 def test_its_names_differ_from_the_sandboxs(top):
     assert len(agent(toolsets=[ObjectStorageToolset(top), sandbox()]).toolsets) == 2
+
+
+def test_a_missing_folder_fails_the_try_and_an_empty_prefix_is_told_to_the_model(tmp_path):
+    with pytest.raises(ConnectionError, match=f"{tmp_path}/late does not exist"):
+        results_of(ObjectStorageToolset(tmp_path / "late"), call("list_objects"))
+    attach("memory", conn_id="bucket", fs=MemoryFileSystem())
+    (told,) = results_of(ObjectStorageToolset("memory://nothing", "bucket"), call("list_objects"))
+    assert "The storage is empty." in told
+
+
+def test_a_name_that_cannot_exist_is_a_slip_and_other_encodings_are_marked(top):
+    (top / "loop").symlink_to("loop")
+    (top / "old.txt").write_bytes("café au lait".encode("latin-1"))
+    *slips, old = results_of(
+        ObjectStorageToolset(top), [call("read_object", path=p) for p in ("z" * 300, "loop", "old.txt")]
+    )
+    assert all("nothing of that kind" in slip for slip in slips)
+    assert (old["text"], "not UTF-8" in old["note"]) == ("caf\ufffd au lait", True)

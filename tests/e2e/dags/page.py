@@ -57,4 +57,5 @@ with DAG("page"):
         llm_conn_id="markup",
         toolsets=[SandboxToolset(LocalSandboxBackend(), checkpoint=True), FunctionToolset([echo])],
     ).expand(prompt=["One.", "Two."])
+    AgentOperator(task_id="broken", prompt="Go.", llm_conn_id="checker", toolsets=[FunctionToolset([revenue])])
     task(lambda: None, task_id="plain")()

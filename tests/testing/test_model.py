@@ -1,0 +1,31 @@
+import pytest
+from airflow.providers.agents import AgentBranchOperator
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.sdk import DAG
+from airflow.sdk.exceptions import AirflowFailException
+from pydantic import BaseModel
+
+from airflow_provider_agents.testing import ScriptedModel, run_task
+from tests.support.agents import agent
+
+
+class Pick(BaseModel):
+    name: str
+
+
+@pytest.mark.parametrize("kind", [int, str, dict, list[str], Pick])
+def test_none_can_be_scripted(kind):
+    assert run_task(agent(output_type=kind | None), ScriptedModel(None)).output is None
+
+
+@pytest.mark.parametrize(("reply", "picked"), [("billing", "billing"), ({"branch": "outage"}, "outage"), (None, None)])
+def test_a_branch_is_scripted_by_its_pick(reply, picked):
+    with DAG("triage"):
+        route = AgentBranchOperator(task_id="route", prompt="Go.")
+        route >> [EmptyOperator(task_id="billing"), EmptyOperator(task_id="outage")]
+    assert run_task(route, ScriptedModel(reply)).output == picked
+
+
+def test_a_script_that_runs_out_shows_the_correction_that_it_had_no_reply_to():
+    with pytest.raises(AirflowFailException, match="valid integer"):
+        run_task(agent(output_type=int), ScriptedModel("many"))
