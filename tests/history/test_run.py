@@ -123,14 +123,14 @@ def test_who_answered_outlasts_the_transcript(shown):
 
 def test_a_failed_try_says_where_and_why_until_the_next_one(shown, secret):
     def pay(to: str) -> str:
-        raise OSError(f"The bank refused {secret}.")
+        raise OSError(f"The bank refused {secret}\udcff.")
 
     instance = Instance(agent(toolsets=[FunctionToolset([pay])]), ScriptedModel(call("pay", to="a"), "ok"))
     with pytest.raises(OSError, match="refused"):
         instance.attempt()
     failure = shown(instance, state="failed").failure
     assert (failure.title, failure.try_number) == ("Failed in tool 'pay' of reply 1", 1)
-    assert failure.details == {"Arguments": '{"to": "a"}', "Error": "OSError: The bank refused ***."}
+    assert failure.details == {"Arguments": '{"to": "a"}', "Error": r"OSError: The bank refused ***\udcff."}
     retry(instance, agent(toolsets=[Bank().tools()])).attempt()
     assert shown(instance).failure is None
 
