@@ -38,7 +38,7 @@ class Job:
     keep_transcript: bool
     review_rounds: int
     answer_within: timedelta | None
-    reply: Callable[[], Reply | None]
+    reply: Reply | None
     encode: Callable[[Any], Any]
     """Turns the output into the JSON data that is kept as the result."""
 

@@ -20,6 +20,7 @@ from airflow.utils.state import TaskInstanceState
 from sqlalchemy import select
 
 from airflow_provider_agents import address
+from airflow_provider_agents.human.questions import KEY, REPLY_KEY, Reply
 from airflow_provider_agents.journal.store import PREFIX
 
 _TIMEOUT = {"error": "The response timeout has passed.", "error_type": "timeout"}
@@ -99,4 +100,14 @@ def respond(ti: TaskInstance, choice: str | None, form: dict[str, str], user: st
             detail.responded_at, detail.responded_by = datetime.now(UTC), {"id": user, "name": user}
             payload = detail.as_resume_event_payload()
         handle_event_submit(TriggerEvent(payload), task_instance=task, session=session)
-        return True
+    keep_reply(ti)
+    return True
+
+
+def keep_reply(ti: TaskInstance) -> None:
+    """Copy the answer on an agent task's card to its state. A task cannot read its card, and 3.4 leaves it behind."""
+    with create_session() as session:
+        detail = session.get(HITLDetail, ti.id)
+        event = detail.as_resume_event_payload() if detail and detail.response_received else None
+    if event and (state := StoredState(ti)).get(PREFIX + KEY):
+        state.set(PREFIX + REPLY_KEY, Reply.of(event).model_dump(mode="json"))

@@ -13,11 +13,10 @@ from typing import Any
 from airflow import __version__ as airflow_version
 from airflow.sdk._shared.secrets_masker import redact
 from airflow.sdk.bases.operator import ExecutorSafeguard
-from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time.context import set_current_context
 from packaging.version import Version
 
-from airflow_provider_agents.human.questions import Question, Reply
+from airflow_provider_agents.human.questions import Question
 
 AIRFLOW = Version(airflow_version).release
 CARDS_ARE_REPLACED = AIRFLOW >= (3, 4)
@@ -44,16 +43,6 @@ class Card:
 
         card = question.card(replaceable=CARDS_ARE_REPLACED)
         upsert_hitl_detail(self.ti_id, assigned_users=list(assigned_users), **card)
-
-    def reply(self) -> Reply | None:
-        """Return an answer that woke an earlier try, which died before it could record it."""
-        from airflow.sdk.execution_time.hitl import get_hitl_detail_content_detail
-
-        try:
-            detail = get_hitl_detail_content_detail(self.ti_id)
-        except AirflowRuntimeError:
-            return None
-        return Reply.of(detail.model_dump()) if getattr(detail, "response_received", False) else None
 
 
 @contextmanager

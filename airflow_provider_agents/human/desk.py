@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -11,7 +10,7 @@ from typing import Any, Literal
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, ToolDenied
 
 from airflow_provider_agents.errors import AgentConfigError, Pause
-from airflow_provider_agents.human.questions import APPROVE, CHANGES, KEY, REJECT, Answer, Question, Reply
+from airflow_provider_agents.human.questions import APPROVE, CHANGES, KEY, REJECT, REPLY_KEY, Answer, Question, Reply
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.scope import Scope
@@ -31,8 +30,8 @@ class Waiting(Pause):
 @dataclass(eq=False)
 class Desk:
     journal: Journal
-    reply: Callable[[], Reply | None]
-    """Returns what was sent since the open question was put."""
+    reply: Reply | None
+    """What woke the task."""
     timeout: timedelta | None
     before_approval: Callable[[], None]
     files: Callable[[Scope, str], Awaitable[Entry | None]]
@@ -105,6 +104,7 @@ class Desk:
             entry = scope.entry("answer", step, f"the answer to question {code}", data=answer.model_dump(mode="json"))
             await journal.append(entry, verify=True)
             await journal.store.delete(KEY, _NAME)
+            await journal.store.delete(REPLY_KEY, "the answer")
             scope.report.finished(entry, {"decision": answer.decision, "by": answer.who, "comment": answer.comment})
         else:
             scope.report.skipped(entry)
@@ -117,11 +117,16 @@ class Desk:
         stored = await self.journal.store.get(KEY, _NAME)
         return Question.load(stored) if stored else None
 
+    async def _kept_reply(self) -> Reply | None:
+        """Return what woke an earlier try, which died before it could record it."""
+        stored = await self.journal.store.get(REPLY_KEY, "the answer")
+        return Reply.load(stored) if stored else None
+
     async def _ask(self, question: Question) -> Answer:
         journal, asked = self.journal, await self._open_question()
         if asked is None or (asked.code, asked.max_tries) != (question.code, question.max_tries):
             raise Waiting(question, new=True)
-        if (reply := await asyncio.to_thread(self.reply)) is None:
+        if (reply := self.reply or await self._kept_reply()) is None:
             raise Waiting(asked, new=False)
         facts = {"code": asked.code, "content": asked.content, "at": reply.at}
         if reply.choice is None or (asked.deadline and reply.at > asked.deadline):

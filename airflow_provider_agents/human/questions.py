@@ -15,6 +15,8 @@ from airflow_provider_agents.errors import JournalError
 from airflow_provider_agents.journal.entries import FORMAT
 
 KEY = "question"
+REPLY_KEY = "reply"
+"""A copy of what was last sent, which whoever took it from the person makes."""
 APPROVE, CHANGES, REJECT = "Approve", "Request changes", "Reject"
 _CARD_CHARS = 15_000  # MySQL holds 64 KB of body, at up to four bytes a character.
 
@@ -43,10 +45,7 @@ class Question(BaseModel, frozen=True, defer_build=True):
 
     @classmethod
     def load(cls, stored: Any) -> Self:
-        question = cls.model_validate(stored)
-        if question.format > FORMAT:
-            raise JournalError(f"The open question has format {question.format}. Upgrade airflow-provider-agents here.")
-        return question
+        return cls.model_validate(_readable(stored, "open question"))
 
     @property
     def text(self) -> str:
@@ -95,12 +94,17 @@ class Question(BaseModel, frozen=True, defer_build=True):
 class Reply(BaseModel, frozen=True, defer_build=True):
     """What was sent, which is not yet known to answer the open question."""
 
+    format: int = FORMAT
     choice: str | None
     """None when the time ran out."""
     code: str = ""
     comment: str = ""
     by: dict[str, Any] | None = None
     at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+    @classmethod
+    def load(cls, stored: Any) -> Self:
+        return cls.model_validate(_readable(stored, "answer"))
 
     @classmethod
     def of(cls, event: Mapping[str, Any]) -> Self:
@@ -127,6 +131,12 @@ class Answer(BaseModel, frozen=True, defer_build=True):
     @property
     def who(self) -> str:
         return str((self.by or {}).get("name", "a reviewer"))
+
+
+def _readable(stored: Any, name: str) -> Any:
+    if stored["format"] > FORMAT:
+        raise JournalError(f"The {name} has format {stored['format']}. Upgrade airflow-provider-agents here.")
+    return stored
 
 
 def _param(value: str, description: str) -> dict[str, Any]:

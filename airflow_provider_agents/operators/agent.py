@@ -178,7 +178,7 @@ class AgentOperator(BaseOperator):
         background = self._background = Background()
         with threads_may_call_airflow(), self._no_retries_in_vain(), self._journal(context, report, resumed) as journal:
             pins = inputs.Pins(journal)
-            job = self._job(jobs.build(self, context, pins, lambda: reply or card.reply()))
+            job = self._job(jobs.build(self, context, pins, reply))
             try:
                 done = background.run(self._run(job, journal, report, context))
             except Waiting as waiting:

@@ -24,7 +24,7 @@ from airflow_provider_agents.subagents import nodes
 from airflow_provider_agents.validation.arguments import team_of
 
 
-def build(task: Any, context: Context, pins: inputs.Pins, reply: Callable[[], Reply | None]) -> Job:
+def build(task: Any, context: Context, pins: inputs.Pins, reply: Reply | None) -> Job:
     def field(name: str, read: Callable[[Any], Any] = lambda value: value) -> Any:
         return pins.get(name, task._template_of(name), lambda: read(plain(getattr(task, name))))
 

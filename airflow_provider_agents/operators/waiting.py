@@ -13,7 +13,7 @@ from airflow.sdk import Context
 
 from airflow_provider_agents.compat.running import SETTLE, Card
 from airflow_provider_agents.human.desk import Waiting
-from airflow_provider_agents.human.questions import KEY
+from airflow_provider_agents.human.questions import KEY, REPLY_KEY
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.report import Report
 
@@ -28,7 +28,8 @@ class Reviewers:
         """Put the question, and return how long to wait for its answer."""
         question = waiting.question
         journal.head.first_question = journal.head.first_question or question.code
-        # The card goes first: once the question is stored, whatever answer the card holds is taken to be for it.
+        # The last answer goes first: once the question is stored, whatever answer there is counts as sent to it.
+        asyncio.run(journal.store.delete(REPLY_KEY, "the last answer"))
         self.card.show(question, self.assigned_users)
         asyncio.run(journal.store.set(KEY, question.model_dump(mode="json"), "the open question"))
         if question.notice:

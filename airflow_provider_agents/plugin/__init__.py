@@ -1,4 +1,4 @@
-"""The run page. Every Airflow process loads its plugins, so the page itself is imported on its first request."""
+"""What the API server gains. Every Airflow process loads its plugins, so the page is imported on its first request."""
 
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from airflow.plugins_manager import AirflowPlugin
 
 from airflow_provider_agents import address
+from airflow_provider_agents.plugin.answers import KeepAnswers
 
 
 class _LazyApp:
@@ -21,6 +22,7 @@ _TAB = address.ROUTE.format(dag_id="{DAG_ID}", run_id="{RUN_ID}", task_id="{TASK
 class AgentsPlugin(AirflowPlugin):
     name = "agents"
     fastapi_apps: ClassVar[list[Any]] = [{"name": "Agent runs", "app": _LazyApp(), "url_prefix": address.MOUNT}]  # type: ignore[misc]
+    fastapi_root_middlewares: ClassVar[list[Any]] = [{"name": "Agent answers", "middleware": KeepAnswers}]  # type: ignore[misc]
     external_views: ClassVar[list[Any]] = [  # type: ignore[misc]
         {
             "name": "Agent",

@@ -15,7 +15,7 @@ from airflow.sdk import serde
 from airflow.sdk.exceptions import AirflowFailException, DownstreamTasksSkipped, TaskAwaitingInput, TaskDeferred
 
 from airflow_provider_agents.compat.running import as_task_runner
-from airflow_provider_agents.human.questions import APPROVE, CHANGES, REJECT, Question, Reply
+from airflow_provider_agents.human.questions import APPROVE, CHANGES, REJECT, REPLY_KEY, Question, Reply
 from airflow_provider_agents.journal.entries import Entry, unseal
 from airflow_provider_agents.journal.store import PREFIX
 from airflow_provider_agents.operators.agent import CARD_KEY, AgentOperator
@@ -136,9 +136,6 @@ class Instance:
         self.event = None
         self.run.questions.append(question)
 
-    def reply(self) -> Reply | None:
-        return Reply.of(self.event) if self.event else None
-
     def finish(self, answers: Iterable[Reply | Callable[[Question], Reply]] = ()) -> TaskRun:
         script, retries, resumed = iter(answers), self.task.retries or 0, False
         while True:
@@ -172,6 +169,7 @@ class Instance:
             "responded_by_user": _REVIEWER,
             "responded_at": datetime.now(UTC),
         }
+        self.store.values[PREFIX + REPLY_KEY] = Reply.of(self.event).model_dump_json()  # As the API server does.
 
     def attempt(self, *, resumed: bool = False) -> TaskRun:
         task = self.task.prepare_for_execution()

@@ -6,7 +6,15 @@ import random
 from pathlib import Path
 
 # How often a task that nothing disturbs reaches each phase.
-SIGNALLED = {"model call": 11, "tool": 6, "checkpoint": 4, "journal write": 24, "export": 1, "after execute": 1}
+SIGNALLED = {
+    "model call": 11,
+    "tool": 6,
+    "checkpoint": 4,
+    "journal write": 24,
+    "waking": 3,
+    "export": 1,
+    "after execute": 1,
+}
 OTHERS = {"killed worker": 11, "restarted API server": 11, "deleted sandbox": 4, "model 429": 11, "model 500": 11}
 
 

@@ -115,6 +115,18 @@ def test_two_approvals_and_two_review_rounds_hold_no_slot(airflow):
     assert run.api("GET", "settle")["try_number"] == 1
 
 
+def test_an_answer_outlasts_the_try_that_it_woke(airflow):
+    run = airflow.trigger("woken")
+    for index in (0, 1):
+        run.reaches(f"woken/{index}", "awaiting_input")
+    code = run.api("GET", "woken/1", "/hitlDetails")["params"]["code"]["value"]
+    time.sleep(SETTLE.total_seconds())
+    run.api("PATCH", "woken/0", "/hitlDetails", chosen_options=["Approve"], params_input={})
+    airflow.run("agents", "answer", code, "--approve")
+    until(lambda: airflow.api("GET", "/dags/woken/dagRuns/run")["state"] == "success", "both retries", seconds=120)
+    assert [run.api("GET", f"woken/{index}")["try_number"] for index in (0, 1)] == [2, 2]
+
+
 def test_a_timeout_fails_the_task_without_retries(airflow):
     run = airflow.trigger("unanswered")
     assert run.reaches("unanswered", "failed")["try_number"] == 1

@@ -3,9 +3,9 @@ import json
 from pathlib import Path
 
 import pytest
-from airflow.providers.agents import AgentPlan
+from airflow.providers.agents import AgentPlan, JournalError
 
-from airflow_provider_agents.human.questions import Question
+from airflow_provider_agents.human.questions import Question, Reply
 from airflow_provider_agents.journal.entries import FORMAT
 from airflow_provider_agents.testing import approve
 from tests.formats.paused import instance, table
@@ -42,3 +42,11 @@ def test_a_table_task_that_was_killed_in_each_format_finishes(number, tmp_path):
     killed.store.values = json.loads(Path(__file__).with_name(f"{number}.json").read_text())["table"]
     run = killed.attempt()
     assert (run.output["rows"], run.xcom["usage"]["requests"], len(killed.model.requests), bank.paid) == (2, 4, 1, [])
+
+
+def test_an_answer_that_was_kept_in_format_1_opens():
+    sent = {"choice": "Reject", "code": "0a", "comment": "No.", "by": {"id": "1", "name": "admin"}}
+    stored = {"format": 1, **sent, "at": "2026-01-31T12:00:00Z"}
+    assert Reply.load(stored).model_dump(mode="json") == stored
+    with pytest.raises(JournalError, match="Upgrade"):
+        Reply.load({"format": FORMAT + 1})

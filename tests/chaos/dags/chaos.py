@@ -78,6 +78,8 @@ class Victim(AgentOperator):
         Store._call = lambda store, action, method, *rest: call(
             store, action, functools.partial(watched_write, method) if action.startswith("write") else method, *rest
         )
+        if kwargs["resumed"]:
+            strike("waking")
         output = super()._attempt(context, *args, **kwargs)
         strike("after execute")
         return output

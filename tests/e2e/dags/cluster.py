@@ -85,3 +85,15 @@ with DAG("bystander", default_args={"pool": "single"}):
 
 with DAG("unanswered"):
     agent("unanswered", "draft", enable_hitl_review=True, hitl_timeout=timedelta(seconds=3), retries=1)
+
+
+class DiesOnWaking(AgentOperator):
+    def execute_complete(self, context, event):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+with DAG("woken", default_args={"retries": 1, "retry_delay": timedelta()}):
+    ScriptedModel("draft").serve("woken")
+    DiesOnWaking.partial(task_id="woken", llm_conn_id="woken", durable=True, enable_hitl_review=True).expand(
+        prompt=["Answered over REST.", "Answered in a terminal."]
+    )
