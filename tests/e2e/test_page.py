@@ -64,7 +64,7 @@ def photograph(tab, name):
 def test_an_anonymous_request_and_a_user_without_the_permission_are_refused(airflow, run):
     def status(user):
         headers = {"Authorization": f"Bearer {airflow.token(user)}"} if user else {}
-        return httpx.get(airflow.url + address("analyse"), headers=headers, trust_env=False).status_code
+        return httpx.get(airflow.url + address("analyse"), headers=headers, timeout=60, trust_env=False).status_code
 
     assert [status(user) for user in (None, "outsider", "viewer")] == [401, 403, 200]
 
