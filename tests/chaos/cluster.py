@@ -29,7 +29,7 @@ class Cluster(Airflow):
             self.start("redis", "redis-server", "--bind", "127.0.0.1", "--port", redis, "--save", "")
             self.start("s3", BIN / "moto_server", "--host", "127.0.0.1", "--port", self.s3.rpartition(":")[2])
             self.run("db", "migrate")
-            httpx.put(f"{self.s3}/chaos", trust_env=False).raise_for_status()
+            httpx.put(f"{self.s3}/chaos", timeout=60, trust_env=False).raise_for_status()
             self.start_api_server()
             self.start("dag-processor", BIN / "airflow", "dag-processor")
             self.start("scheduler", BIN / "airflow", "scheduler", "--skip-serve-logs")
