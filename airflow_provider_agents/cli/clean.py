@@ -47,7 +47,7 @@ def clean(args: Namespace) -> None:
 
 
 def _sandboxes() -> Iterator[Leftover]:
-    for ti, _ in database.tasks_with(KEY):
+    for ti in database.tasks_with(KEY):
         store = database.StoredState(ti)
         # Read before the state is: a try that starts later gives its sandboxes new names.
         stored = store.get(PREFIX + KEY)

@@ -77,8 +77,8 @@ def _find(code: str) -> tuple[database.TaskInstance, Question]:
     deadline = time.monotonic() + _PARKING_SECONDS
     while True:
         parking = any(
-            state == "running" and (database.StoredState(ti).get(PREFIX + KEY) or {}).get("code") == code
-            for ti, state in database.tasks_with(KEY)
+            (database.StoredState(ti).get(PREFIX + KEY) or {}).get("code") == code
+            for ti in database.tasks_with(KEY, state="running")
         )
         if found := next((pair for pair in _open_questions() if pair[1].code == code), None):
             return found

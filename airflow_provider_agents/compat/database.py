@@ -73,12 +73,13 @@ def task_instance(*identity: Any) -> TaskInstance | None:
     return next(iter(task_instances(**dict(zip(address.IDENTITY, identity, strict=True)))), None)
 
 
-def tasks_with(key: str) -> Iterator[tuple[Any, str | None]]:
-    """Yield each instance of the tasks that have one of our keys, and its state at that moment."""
+def tasks_with(key: str, **having: Any) -> Iterator[TaskInstance]:
+    """Yield each instance of the tasks that have one of our keys."""
     columns = [getattr(TaskStateStoreModel, name) for name in ("dag_id", "run_id", "task_id")]
     with create_session() as session:
         tasks = session.execute(select(*columns).where(TaskStateStoreModel.key == PREFIX + key).distinct()).all()
-    yield from ((ti, ti.state) for task in tasks for ti in task_instances(**task._asdict()))
+    for task in tasks:
+        yield from task_instances(**task._asdict(), **having)
 
 
 def state_of(ti: Any) -> str | None:

@@ -51,10 +51,7 @@ class Report:
         causes = error, error.__cause__
         whole = Entry(kind="operation", step="", label="the run")
         step = next((step for raised, step in self._raised if raised in causes), whole)
-        shown = {**step.shown, "Error": clip(mask(f"{type(error).__name__}: {error}"))}
-        return step.model_copy(
-            update={"kind": "operation", "step": FAILURE, "ok": False, "shown": shown, **_UNFINISHED}
-        )
+        return failed(step, mask(f"{type(error).__name__}: {error}"))
 
     def skipped(self, entry: Entry) -> None:
         self.replayed += 1
@@ -67,6 +64,12 @@ class Report:
     def summary(self, usage: Usage, seconds: float) -> None:
         text = "Ran %d steps and replayed %d in %.1f s. Over all tries: %s."
         self.log.info(text, self.live, self.replayed, seconds, usage)
+
+
+def failed(step: Entry, why: str) -> Entry:
+    """The entry that shows people an unfinished step, and that no replay finds."""
+    shown = {**step.shown, "Error": clip(why)}
+    return step.model_copy(update={"kind": "operation", "step": FAILURE, "ok": False, "shown": shown, **_UNFINISHED})
 
 
 def _one_line(value: Any) -> str:

@@ -19,11 +19,22 @@ async def stream_process(
     stdin: Source | None = None,
     timeout: float | None = None,
     pass_fds: Sequence[int] = (),
+    after_kill: Callable[[], None] = lambda: None,
 ) -> int:
     """Run `argv` and return its exit code. It is killed at the timeout, on cancellation, and if a stream fails."""
-    process = await asyncio.create_subprocess_exec(
-        *argv, stdin=PIPE if stdin else DEVNULL, stdout=PIPE, stderr=PIPE, env=env, pass_fds=pass_fds, limit=CHUNK_BYTES
-    )
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            stdin=PIPE if stdin else DEVNULL,
+            stdout=PIPE,
+            stderr=PIPE,
+            env=env,
+            pass_fds=pass_fds,
+            limit=CHUNK_BYTES,
+        )
+    except asyncio.CancelledError:  # asyncio has killed it.
+        after_kill()
+        raise
     assert process.stdout is not None
     assert process.stderr is not None
     pumps = [_drain(process.stdout, stdout), _drain(process.stderr, stderr)]
@@ -36,6 +47,7 @@ async def stream_process(
     except BaseException:
         with suppress(ProcessLookupError):
             process.kill()
+        after_kill()
         if process.stdin:
             process.stdin.close()
         with suppress(TimeoutError):  # Another process may hold the pipes open.

@@ -21,7 +21,7 @@ from airflow_provider_agents.job import Job
 from airflow_provider_agents.journal.budget import Budget
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.journal import Journal
-from airflow_provider_agents.journal.report import FAILURE, Logger, Report, clip
+from airflow_provider_agents.journal.report import Logger, Report, failed
 from airflow_provider_agents.journal.rows import Batches, TableJournal
 from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.runner import Run
@@ -119,10 +119,7 @@ class TableRun:
                     await self._ask(row, deliver)
             if row.error is not None:
                 await deliver(None)
-                failure = Entry(
-                    kind="operation", step=FAILURE, label="the row", ok=False, shown={"Error": clip(row.error)}
-                )
-                await self._journal_of(row).append(failure)
+                await self._journal_of(row).append(failed(Entry(kind="operation", step="", label="the row"), row.error))
             progress = self.journal.progress
             if progress.errors == progress.done >= _HOPELESS:
                 raise RuntimeError(f"The first {progress.done} rows all failed, the last with: {row.error}")

@@ -11,6 +11,7 @@ import psutil
 from tests.chaos import model
 from tests.support import postgres
 from tests.support.airflow import BIN, ROOT, Airflow, free_port, until
+from tests.support.backends import bubblewraps
 
 
 class Cluster(Airflow):
@@ -119,4 +120,4 @@ class Cluster(Airflow):
         assert not dead, f"These ended by themselves: {dead}. See their logs."
 
     def sandboxes(self):
-        return sorted(self.folder.glob("worker*/tmp/airflow-agent-*"))
+        return [*self.folder.glob("worker*/tmp/airflow-agent-*"), *bubblewraps(self.folder)]

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from airflow.providers.agents import (
     DockerSandboxBackend,
@@ -93,3 +94,9 @@ def modal(modal_server, monkeypatch):
 @pytest.fixture
 def modal_backend(modal):
     return ModalSandboxBackend()
+
+
+def bubblewraps(folder):
+    """The live processes of the local sandboxes under `folder`."""
+    seen = (process.info for process in psutil.process_iter(["pid", "name", "cmdline"]))
+    return [one["pid"] for one in seen if one["name"] == "bwrap" and f"{folder}/" in " ".join(one["cmdline"] or [])]

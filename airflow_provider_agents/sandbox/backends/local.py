@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import shutil
+import signal
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -69,7 +71,8 @@ class LocalSandboxBackend(SandboxBackend):
         return workspace
 
     async def destroy(self, name: str) -> None:
-        if not await asyncio.to_thread(os.path.lexists, folder := self._folder(name)):
+        await asyncio.to_thread(_kill_strays, folder := self._folder(name))
+        if not await asyncio.to_thread(os.path.lexists, folder):
             return
         # Unlike shutil.rmtree, these cope with any depth and with folders that the model made unreadable.
         script = 'mv "$1" "$1.gone" && set -- "$1.gone"; rm -rf "$1" || { chmod -R u+rwx "$1"; rm -rf "$1"; }'
@@ -96,7 +99,7 @@ class LocalSandboxBackend(SandboxBackend):
             argv += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
         if not spec.block_network:
             argv += ["--share-net", *(arg for path in _NETWORK_FILES for arg in ("--ro-bind-try", path, path))]
-        argv += ["--bind", f"{folder}/workspace", _WORKSPACE, "--bind", f"{folder}/tmp", "/tmp"]
+        argv += [*_binding(folder), "--bind", f"{folder}/tmp", "/tmp"]
         for mount in self.mounts:
             argv += [arg for path in (str(mount), *_base_python(Path(mount))) for arg in ("--ro-bind", path, path)]
         return [*argv, "--remount-ro", "/", "--chdir", _WORKSPACE]
@@ -141,9 +144,18 @@ class BubblewrapWorkspace(StreamingWorkspace):
             options.write("\0".join([*settings, ""]).encode())
             options.seek(0)
             fds = options.fileno(), status.fileno()
-            command = [*self.command, "--args", str(fds[0]), "--json-status-fd", str(fds[1]), "--", *argv]
+            own = "--args", str(fds[0]), "--json-status-fd", str(fds[1])
             # Whatever bwrap itself starts with stays readable in /proc/1/environ, so it starts with nothing.
-            process = stream_process(command, stdout, stderr, env={}, stdin=stdin, timeout=timeout, pass_fds=fds)
+            process = stream_process(
+                [*self.command, *own, "--", *argv],
+                stdout,
+                stderr,
+                env={},
+                stdin=stdin,
+                timeout=timeout,
+                pass_fds=fds,
+                after_kill=lambda: _kill_strays(self.folder, own),
+            )
             code = await watched(process, self._check)
             ran = b'"exit-code"' in os.pread(fds[1], 4096, 0)
         self._check()
@@ -154,6 +166,23 @@ class BubblewrapWorkspace(StreamingWorkspace):
     def _check(self) -> None:
         if not self.folder.exists():
             raise WorkspaceUnavailableError(f"its folder {self.folder} was removed")
+
+
+def _binding(folder: Path) -> list[str]:
+    return ["--bind", f"{folder}/workspace", _WORKSPACE]
+
+
+def _kill_strays(folder: Path, *having: Sequence[str]) -> None:
+    """Kill the bubblewraps of a sandbox, and with them their commands. `having` narrows them by their arguments.
+
+    In its first milliseconds, bubblewrap's inner process does not yet die with the outer one.
+    """
+    marks = [os.fsencode("\0".join(["", *arguments, ""])) for arguments in (_binding(folder), *having)]
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            line = (process / "cmdline").read_bytes()
+            if all(mark in line for mark in marks):
+                os.kill(int(process.name), signal.SIGKILL)
 
 
 def _program(name: str) -> str:

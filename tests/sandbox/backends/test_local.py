@@ -1,5 +1,7 @@
+import asyncio
 import os
 import socket
+import subprocess
 import sys
 import uuid
 
@@ -14,7 +16,8 @@ from airflow.providers.agents import (
 
 from airflow_provider_agents import testing
 from airflow_provider_agents.testing import call
-from tests.support.backends import results, shell
+from tests.support.airflow import until
+from tests.support.backends import bubblewraps, results, shell
 
 OWN_PROCESSES = "Each command has its own process namespace, which ends with it."
 
@@ -84,6 +87,33 @@ def test_a_mounted_environment_brings_its_packages_and_memory_is_limited():
 def test_a_workspace_that_the_model_locked_is_still_removed(tmp_path):
     shell("mkdir -p a/b; chmod 0 a/b a", backend=LocalSandboxBackend(root=tmp_path))
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.asyncio
+async def test_a_command_cancelled_as_it_starts_leaves_no_process_and_spares_the_others(tmp_path):
+    workspace = await LocalSandboxBackend(root=tmp_path).create(SandboxSpec(memory_mb=500), name="box")
+    other = asyncio.ensure_future(workspace.run(["sh", "-c", "until [ -e end ]; do sleep 0.1; done"]))
+    for number in range(120):
+        command = asyncio.ensure_future(workspace.run(["sleep", "60"]))
+        await asyncio.sleep(number % 40 / 5000)
+        command.cancel()
+        await asyncio.wait([command])
+    await workspace.run(["touch", "end"])
+    assert (await other).exit_code == 0
+    until(lambda: not bubblewraps(tmp_path), "the cancelled commands to end", 10)
+
+
+@pytest.mark.asyncio
+async def test_destroying_a_sandbox_ends_what_a_killed_task_left_running_in_it_alone(tmp_path):
+    backend, strays = LocalSandboxBackend(root=tmp_path), {}
+    for name in ("box", "box-2"):
+        argv = [*(await backend.create(SandboxSpec(), name=name)).command, "sh", "-c", "echo up; cat"]
+        strays[name] = await asyncio.create_subprocess_exec(*argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        await strays[name].stdout.readline()
+    await backend.destroy("box")
+    until(lambda: not bubblewraps(tmp_path / "box"), "the stray to end", 10)
+    assert await strays["box"].wait() != 0
+    assert (await strays["box-2"].communicate(b"alive"))[0] == b"alive"
 
 
 def test_without_bubblewrap_nothing_runs(monkeypatch, tmp_path):
