@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from airflow_provider_agents import assembly
 from airflow_provider_agents.engine import Engine
 from airflow_provider_agents.errors import Pause, Rewound
-from airflow_provider_agents.human.desk import Desk
+from airflow_provider_agents.human.desk import Desk, close_if_answered
 from airflow_provider_agents.job import Done, Job
 from airflow_provider_agents.journal import chain
 from airflow_provider_agents.journal.budget import Budget, read_limits
@@ -39,6 +39,7 @@ async def run(job: Job, journal: Journal, report: Report) -> Done:
     sandboxes = [(node, place) for node, place in nodes if isinstance(node, SandboxToolset)]
     ledger = Ledger(journal.store, report.log)
     await ledger.destroy_orphans([recipe_of(toolset).backend for toolset, _ in sandboxes])
+    await close_if_answered(journal)
 
     async def once() -> Done:
         if stranded := await chain.repair(journal):

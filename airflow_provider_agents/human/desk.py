@@ -44,7 +44,7 @@ class Desk:
             return None
         if still_open := [waiting for waiting in queue if not waiting.new]:
             return still_open[0]
-        if (asked := await self._open_question()) and self.journal.attempt.resumed:
+        if (asked := await _open_question(self.journal)) and self.journal.attempt.resumed:
             notice = f"Question {asked.code} changed while the task waited, so its answer was not applied."
             return Waiting(queue[0].question.model_copy(update={"notice": notice}), new=True)
         return queue[0]
@@ -103,8 +103,7 @@ class Desk:
                 raise
             entry = scope.entry("answer", step, f"the answer to question {code}", data=answer.model_dump(mode="json"))
             await journal.append(entry, verify=True)
-            await journal.store.delete(KEY, _NAME)
-            await journal.store.delete(REPLY_KEY, "the answer")
+            await _close(journal)
             scope.report.finished(entry, {"decision": answer.decision, "by": answer.who, "comment": answer.comment})
         else:
             scope.report.skipped(entry)
@@ -113,17 +112,13 @@ class Desk:
             journal.stop_at(entry, f"No one answered question {code} within hitl_timeout. Clear the task to ask again.")
         return entry, answer
 
-    async def _open_question(self) -> Question | None:
-        stored = await self.journal.store.get(KEY, _NAME)
-        return Question.load(stored) if stored else None
-
     async def _kept_reply(self) -> Reply | None:
         """Return what woke an earlier try, which died before it could record it."""
         stored = await self.journal.store.get(REPLY_KEY, "the answer")
         return Reply.load(stored) if stored else None
 
     async def _ask(self, question: Question) -> Answer:
-        journal, asked = self.journal, await self._open_question()
+        journal, asked = self.journal, await _open_question(self.journal)
         if asked is None or (asked.code, asked.max_tries) != (question.code, question.max_tries):
             raise Waiting(question, new=True)
         if (reply := self.reply or await self._kept_reply()) is None:
@@ -147,3 +142,20 @@ class Desk:
         if reply.choice == CHANGES and question.kind == "review" and not reply.comment:
             return "it asked for changes, and its comment did not say which"
         return ""
+
+
+async def close_if_answered(journal: Journal) -> None:
+    """Finish for a try that died once it had recorded an answer. Left open, that could be applied a second time."""
+    answered = [entry.data["code"] for entry in journal.standing() if entry.kind == "answer"]
+    if answered and (asked := await _open_question(journal)) and asked.code in answered:
+        await _close(journal)
+
+
+async def _open_question(journal: Journal) -> Question | None:
+    stored = await journal.store.get(KEY, _NAME)
+    return Question.load(stored) if stored else None
+
+
+async def _close(journal: Journal) -> None:
+    await journal.store.delete(REPLY_KEY, "the answer")
+    await journal.store.delete(KEY, _NAME)

@@ -195,3 +195,30 @@ def test_a_question_shows_text_as_text_and_no_secret(secret):
     body = waits(instance).card(replaceable=True)["body"]
     assert body == "````\n```\n[link](x) \\x1b[2J\\u202e ***\n````"
     assert secret not in json.dumps(instance.store.values)
+
+
+@pytest.mark.parametrize("tries_before_the_edit", [0, 1])
+def test_an_approval_recorded_by_a_dying_try_is_not_used_for_a_second_call(tries_before_the_edit):
+    bank = Bank()
+
+    def paying(system_prompt):
+        return agent(durable=True, system_prompt=system_prompt, toolsets=[bank.tools(requires_approval=True)])
+
+    instance = Instance(paying("A"), ScriptedModel(call("pay", to="a"), OSError("outage")))
+    instance.store.crash_at = [2]
+    waits(instance)
+    instance.answer(approve())
+    with pytest.raises(Exception, match="killed by the test"):
+        instance.attempt(resumed=True)
+    for _ in range(tries_before_the_edit):
+        with pytest.raises(OSError, match="outage"):
+            retry(instance).attempt()
+    waits(retry(instance, paying("B"), ScriptedModel(call("pay", to="a"), "done")))
+    assert bank.paid == ["a"] * tries_before_the_edit
+
+
+def test_no_question_or_reply_outlives_a_run_that_died_as_it_recorded_the_answer():
+    instance = Instance(agent(durable=True, keep_transcript=False, enable_hitl_review=True), drafts())
+    instance.store.crash_at = [2]
+    assert instance.finish([approve()]).tries == 2
+    assert not {"agents/question", "agents/reply"} & instance.store.values.keys()
