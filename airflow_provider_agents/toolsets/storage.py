@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar
 
+from airflow.sdk import ObjectStoragePath
 from pydantic import Field
 from pydantic_ai import FunctionToolset, ModelRetry
 
@@ -87,13 +88,30 @@ class ObjectStorageToolset(DataToolset):
                     raise LookupError(f"its folder {top} does not exist")
                 if os.path.commonpath([top, where]) != top:
                     raise FileNotFoundError
-            yield root.fs, where
+            with _bucket_required(root):
+                yield root.fs, where
         except Exception as error:
             if isinstance(error, FileNotFoundError) and not parts:
                 raise ModelRetry("The storage is empty.") from None
             if isinstance(error, _WRONG_KIND) or getattr(error, "errno", None) in (errno.ENAMETOOLONG, errno.ELOOP):
                 raise ModelRetry(f"There is nothing of that kind at {path!r}. List its folder to see.") from None
             raise SourceError(f"Could not read {path!r} in the storage: {type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def _bucket_required(root: ObjectStoragePath) -> Iterator[None]:
+    """Object stores report a mistyped bucket as they do an empty prefix."""
+    try:
+        yield
+    except FileNotFoundError:
+        if root.bucket and root.path.lstrip("/").partition("/")[0] == root.bucket:
+            try:
+                root.fs.info(root.bucket)
+            except FileNotFoundError:
+                raise LookupError(f"its bucket {root.bucket} does not exist") from None
+            except Exception:
+                pass  # The connection may be limited to the prefix.
+        raise
 
 
 def _shown(entry: dict[str, Any]) -> dict[str, Any]:

@@ -49,11 +49,15 @@ def test_its_names_differ_from_the_sandboxs(top):
     assert len(agent(toolsets=[ObjectStorageToolset(top), sandbox()]).toolsets) == 2
 
 
-def test_a_missing_folder_fails_the_try_and_an_empty_prefix_is_told_to_the_model(tmp_path):
+def test_a_missing_folder_or_bucket_fails_the_try_and_an_empty_prefix_is_told_to_the_model(tmp_path):
     with pytest.raises(ConnectionError, match=f"{tmp_path}/late does not exist"):
         results_of(ObjectStorageToolset(tmp_path / "late"), call("list_objects"))
-    attach("memory", conn_id="bucket", fs=MemoryFileSystem())
-    (told,) = results_of(ObjectStorageToolset("memory://nothing", "bucket"), call("list_objects"))
+    attach("memory", conn_id="bucket", fs=(fs := MemoryFileSystem()))
+    for asked in (call("list_objects"), call("read_object", path="a.txt")):
+        with pytest.raises(ConnectionError, match="bucket mistyped does not exist"):
+            results_of(ObjectStorageToolset("memory://mistyped/nothing", "bucket"), asked)
+    fs.makedirs("/there", exist_ok=True)
+    (told,) = results_of(ObjectStorageToolset("memory://there/nothing", "bucket"), call("list_objects"))
     assert "The storage is empty." in told
 
 
