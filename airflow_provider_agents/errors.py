@@ -39,10 +39,15 @@ class Pause(Exception):
     """Not an error: the run cannot go on yet, and the task gives up its worker."""
 
 
-def brief(error: Exception) -> str:
+def brief(error: BaseException) -> str:
     """Describe an error in one line, and without the input that pydantic would quote."""
     if not isinstance(error, ValidationError):
         return str(error)
     first = error.errors()[0]
     where = ".".join(str(part) for part in first["loc"] if not str(part).startswith("<"))
     return ": ".join(filter(None, [where, first["msg"]]))
+
+
+def described(error: BaseException) -> str:
+    """An error as it is stored or shown. pydantic shortens the input that it quotes, which defeats masking."""
+    return f"{type(error).__name__}: {brief(error)}"

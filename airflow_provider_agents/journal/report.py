@@ -6,6 +6,7 @@ import json
 from collections import deque
 from typing import Any, Protocol
 
+from airflow_provider_agents.errors import described
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.journal.values import Mask
 
@@ -51,7 +52,7 @@ class Report:
         causes = error, error.__cause__
         whole = Entry(kind="operation", step="", label="the run")
         step = next((step for raised, step in self._raised if raised in causes), whole)
-        return failed(step, mask(f"{type(error).__name__}: {error}"))
+        return failed(step, mask(described(error)))
 
     def skipped(self, entry: Entry) -> None:
         self.replayed += 1

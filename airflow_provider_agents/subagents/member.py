@@ -12,6 +12,7 @@ from opentelemetry import context as tracing
 from pydantic_ai import UnexpectedModelBehavior, UsageLimitExceeded, UserError
 
 from airflow_provider_agents import errors
+from airflow_provider_agents.errors import described
 from airflow_provider_agents.journal.entries import Usage
 from airflow_provider_agents.journal.report import clip
 from airflow_provider_agents.journal.scope import Scope
@@ -151,7 +152,7 @@ class Member:
                 await scope.withdraw_failing_tail(error)
             self.crew.abandoned.append(scope.path)
             late = f"It did not finish in {timeout or 0:g} s. What it had begun may have taken effect."
-            message = late if limit.expired() else f"{type(error).__name__}: {error}"
+            message = late if limit.expired() else described(error)
             return SubagentResult(False, error_message=scope.journal.mask(message))
         finally:
             if alarm:

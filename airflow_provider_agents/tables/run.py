@@ -16,7 +16,7 @@ from pydantic_ai import ModelAPIError, UnexpectedModelBehavior, UsageLimitExceed
 from pydantic_ai.durable_exec import replay_scope
 from pydantic_ai.toolsets import AbstractToolset
 
-from airflow_provider_agents.errors import SourceError
+from airflow_provider_agents.errors import SourceError, described
 from airflow_provider_agents.job import Job
 from airflow_provider_agents.journal.budget import Budget
 from airflow_provider_agents.journal.entries import Entry
@@ -143,7 +143,7 @@ class TableRun:
             if not self.record_errors or (fatal and not looped):
                 self._fail(row, error)  # Before the next row takes its place.
                 raise
-            row.error = journal.mask(f"{type(error).__name__}: {error}")
+            row.error = journal.mask(described(error))
 
     def _journal_of(self, row: Row) -> Journal:
         return self.journal.row(row.path, self.journal.mask(row.label))

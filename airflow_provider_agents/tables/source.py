@@ -70,7 +70,7 @@ class Source:
                     if not record_errors:
                         error.add_note(f"This was the prompt of row {row.label}.")
                         raise
-                    row.error = read_prompt(f"{type(error).__name__}: {error}")
+                    row.error = read_prompt(described(error))
                 pickle.dump(row, self.spool)
                 total ^= int.from_bytes(_hash([row.label, repr(row.prompt)]))
         self.count, self.digest = len(seen), f"{total:x}"

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from airflow.providers.agents import AgentDefinition, AgentTableOperator, current_team
+from pydantic import TypeAdapter, ValidationError
 from pydantic_ai import FunctionToolset, ModelHTTPError
 
 from airflow_provider_agents.compat import database
@@ -146,3 +147,14 @@ def test_a_tables_errors_name_their_rows(shown, new_db):
     assert (failure.title, failure.row) == ("Failed in model reply 1", "id=2")
     run = shown(finished(AgentTableOperator(task_id="t", output_table="b", on_row_error="record", **query), model))
     assert [(step.row, "400" in step.summary) for step in run.steps if not step.ok] == [("id=2", True)]
+
+
+def test_a_failure_does_not_quote_what_pydantic_refused(shown, secret):
+    def instructions():
+        TypeAdapter(int).validate_python(f"{secret} and enough besides for pydantic to cut it short")
+
+    instance = Instance(agent(agent_params={"instructions": instructions}), ScriptedModel("ok"))
+    with pytest.raises(ValidationError, match=secret[:12]):
+        instance.attempt()
+    error = shown(instance, state="failed").failure.details["Error"]
+    assert error == "ValidationError: Input should be a valid integer, unable to parse string as an integer"
