@@ -23,6 +23,7 @@ from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.operators import inputs
 from airflow_provider_agents.operators.agent import AgentOperator
 from airflow_provider_agents.tables.columns import layout_of
+from airflow_provider_agents.tables.feedback import feedback
 
 _OWN_TEMPLATES = ("conn_id", "sql", "parameters", "output_table", "output_conn_id")
 
@@ -60,7 +61,9 @@ class AgentTableOperator(AgentOperator):
 
     @classmethod
     def _check_own(cls, task: Any, arguments: Mapping[str, Any]) -> None:
-        layout_of(arguments.get("output_type", str), _names(arguments.get("key", ())))
+        layout = layout_of(arguments.get("output_type", str), _names(arguments.get("key", ())))
+        if arguments.get("durable") and (fault := feedback(arguments, layout.columns)):
+            raise AgentConfigError(f"durable=True cannot be used here: {fault}")
 
     def _job(self, job: Job) -> Job:
         limits = job.limits
@@ -77,12 +80,14 @@ class AgentTableOperator(AgentOperator):
 
         key, record_errors = _names(self.key), self.on_row_error == "record"
         render = functools.partial(self.render_template, context=context)
-        where = self.output_conn_id or self.conn_id, self.output_table
+        where, layout = (self.output_conn_id or self.conn_id, self.output_table), layout_of(self.output_type, key)
+        self._check_own(self, vars(self))  # Now that the templates are rendered.
+        if fault := feedback(vars(self), layout.columns):
+            report.log.warning("This task is not safe to run twice: %s", fault)
         with tempfile.TemporaryFile() as spool:
             source, read = Source(spool), functools.partial(inputs.read_prompt, mask=journal.mask)
             fill = functools.partial(source.fill, render=render, read_prompt=read, record_errors=record_errors)
             await asyncio.to_thread(fill, self.conn_id, (self.sql, self.parameters), key, self.row_prompt)
-            layout = layout_of(self.output_type, key)
             terms = {"terms": digest(source.digest, where, job.system_prompt, job.models[None, None].model_id)}
             if (result := journal.find("result")) and (result.index, result.fingerprint) == (journal.head.first, terms):
                 return Done.model_validate(result.data)  # The rows' own records have been erased.

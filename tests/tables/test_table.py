@@ -332,3 +332,49 @@ def test_the_log_names_each_row_whose_call_runs_again(lite, log):
     model = ScriptedModel(lambda turn: call("pay", to=turn.prompt), score)
     run_task(table(durable=True, toolsets=[Bank().tools()], concurrency=1), model, crash_at=1)
     assert [line.partition(" of reply")[0] for line in log if "in flight" in line] == ["Row id=1: Running tool 'pay'"]
+
+
+class Translation(BaseModel):
+    body: str
+    language: str
+
+
+IN_PLACE = {"output_table": "reviews", "output_type": Translation, "durable": True}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"sql": 'SELECT r.* FROM days JOIN "Reviews" r ON true WHERE body IS NOT NULL', "row_prompt": "{BODY:>9}"},
+        {"sql": "select * from shop.reviews", "output_table": "shop.reviews", "output_conn_id": "db"},
+    ],
+)
+def test_a_durable_task_may_not_overwrite_what_its_prompt_uses(arguments):
+    with pytest.raises(AgentConfigError, match=r"reviews\.body, which row_prompt uses.*Write to another column"):
+        table(**IN_PLACE | arguments)
+
+
+def test_overwriting_the_prompts_column_is_found_once_rendered_and_only_warned_of_without_durable(lite, log):
+    lite("ALTER TABLE reviews ADD language TEXT")
+    model, late = ScriptedModel(Translation(body="new", language="en")), {"output_table": "{{ 'reviews' }}"}
+    with pytest.raises(AirflowFailException, match="which row_prompt uses"):
+        run_task(table(**IN_PLACE | late), model)
+    assert not model.requests
+    assert run_task(table(**IN_PLACE | {"durable": False}), model).output["rows"] == 5
+    assert any("not safe to run twice" in line for line in log)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"sql": "select * from raw.reviews"}, {"sql": "select * from reviews_raw"}, {"output_conn_id": "other"}],
+)
+def test_a_table_of_a_like_name_is_not_taken_for_the_output(arguments):
+    assert table(**IN_PLACE | arguments).durable
+
+
+def test_a_query_that_leaves_out_finished_rows_may_rewrite_them_in_place(lite):
+    lite("ALTER TABLE reviews ADD language TEXT")
+    task = table(**IN_PLACE, sql="select * from reviews where language is null", concurrency=1)
+    run_task(task, ScriptedModel(lambda turn: Translation(body=turn.prompt, language="en")), crash_at=3)
+    assert lite("select body from reviews order by id") == [(f"Rate text {n}",) for n in range(1, 6)]

@@ -1,0 +1,27 @@
+"""Finds a table task that overwrites what its prompts are made of, so that a second try would ask about its answers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def feedback(arguments: Mapping[str, Any], written: Iterable[str]) -> str | None:
+    """Describe the fault where the text shows it. A view, an alias or a function can hide it."""
+    given = [arguments.get(name) for name in ("conn_id", "sql", "output_table", "row_prompt")]
+    if not all(isinstance(text, str) for text in given) or arguments.get("output_conn_id") not in (None, given[0]):
+        return None
+    _, sql, table, prompt = (re.sub(r'["`\[\]]', "", str(text).lower()) for text in given)
+    if not re.search(rf"\b(from|join)\s+{re.escape(table)}(?![\w.])", sql):
+        return None
+    columns = set(map(str.lower, written))
+    used = columns.intersection(re.findall(r"\{([^{}:]+)[:}]", prompt))
+    condition = re.split(r"\bwhere\b", sql, maxsplit=1)[1:]
+    marks_finished_rows = (columns - used).intersection(re.findall(r"\w+", "".join(condition)))
+    if not used or marks_finished_rows:
+        return None
+    return (
+        f"the task overwrites {table}.{min(used)}, which row_prompt uses, so a retry would ask about the task's own "
+        "answers. Write to another column or table, or have the query leave out finished rows by another output column."
+    )
