@@ -17,7 +17,7 @@ from decimal import Decimal
 from typing import IO, Any
 from uuid import UUID
 
-from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.errors import AgentConfigError, described
 from airflow_provider_agents.hooks.database import Database
 from airflow_provider_agents.tables.columns import Naive
 from airflow_provider_agents.tables.run import Row
@@ -46,12 +46,12 @@ class Source:
         record_errors: bool,
     ) -> None:
         with closing(Database(conn_id)) as database:
-            described, rows = database.select(query[0].strip().rstrip(";"), query[1], batch=200)
-            columns = [column[0] for column in described]
+            description, rows = database.select(query[0].strip().rstrip(";"), query[1], batch=200)
+            columns = [column[0] for column in description]
             if twice := [name for name in columns if columns.count(name) > 1]:
                 raise AgentConfigError(f"the query has two columns named {twice[0]!r}. Rename one with AS.")
             keys = {name: _column(name, columns, "key") for name in key}
-            codes = {column[0]: column[1] for column in described} if database.dialect == "postgres" else {}
+            codes = {column[0]: column[1] for column in description} if database.dialect == "postgres" else {}
             self.key_types = {name: _POSTGRES_TYPES.get(codes.get(keys[name], 0), str) for name in keys}
             prompt = _formatter(row_prompt, columns, render) if isinstance(row_prompt, str) else row_prompt
             seen: set[bytes] = set()

@@ -378,3 +378,10 @@ def test_a_query_that_leaves_out_finished_rows_may_rewrite_them_in_place(lite):
     task = table(**IN_PLACE, sql="select * from reviews where language is null", concurrency=1)
     run_task(task, ScriptedModel(lambda turn: Translation(body=turn.prompt, language="en")), crash_at=3)
     assert lite("select body from reviews order by id") == [(f"Rate text {n}",) for n in range(1, 6)]
+
+
+def test_a_row_whose_prompt_cannot_be_made_has_that_as_its_error(lite):
+    task = table(row_prompt=lambda row: f"Rate {6 // (row['id'] % 5)}", on_row_error="record")
+    assert run_task(task, ScriptedModel(score)).output["errors"] == 1
+    ((key, error),) = lite("select id, row_error from scores where row_error is not null")
+    assert (key, error.partition(":")[0]) == (5, "ZeroDivisionError")
