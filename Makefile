@@ -34,8 +34,10 @@ lint: $(READY)
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+# The peer is compiled when it is installed. An editable install is not, and PYTHONDONTWRITEBYTECODE would keep it so.
 bench: $(READY) .venv-ours/.ready .venv-peer/.ready bubblewrap
 	@scripts/need zstd
+	$(VENV)/bin/python -m compileall -q airflow_provider_agents alias
 	$(VENV)/bin/python -m tests.benchmarks $(ARGS)
 
 chaos: $(READY) bubblewrap
