@@ -5,6 +5,7 @@ VENV := .venv$(SUFFIX)
 # code-mode pins one pydantic-ai, so it stays out of the environment that has the newest.
 NEXT_PARTS := --group test $(addprefix --extra ,a2a anthropic bedrock docker files google mcp modal sql)
 ALL_PARTS := --group test --group lint --group chaos --group mutants --all-extras
+DATABASE_PARTS := --group test --group databases --extra files --extra sql
 READY := $(VENV)/.ready
 
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
@@ -17,7 +18,7 @@ export AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION := False
 export PYDANTIC_AI_NO_VERSION_CHECK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui quick test mutants lint bench chaos shell constraints bubblewrap
+.PHONY: demo ui quick test databases mutants lint bench chaos shell constraints bubblewrap
 
 demo: $(AIRFLOW_HOME)/.ready bubblewrap
 	@$(VENV)/bin/python scripts/check-sandbox
@@ -32,6 +33,10 @@ quick: $(READY) bubblewrap
 # Three processes even on two cores, since the tests on a real Airflow mostly wait.
 test: $(READY) bubblewrap
 	$(VENV)/bin/pytest --numprocesses 3 --dist loadgroup $(if $(NEXT),--select airflow) $(ARGS)
+
+databases: .venv-databases/.ready
+	@scripts/need postgresql mariadb-server
+	.venv-databases/bin/pytest --numprocesses 2 --dist loadgroup --select databases $(ARGS)
 
 mutants: $(READY) bubblewrap
 	$(VENV)/bin/python -m tests.mutants $(ARGS)
@@ -60,6 +65,7 @@ PIN := $(VENV)/bin/uv pip compile --quiet --universal --python-version 3.11 --no
 constraints: $(VENV)/bin/uv
 	$(PIN) $(ALL_PARTS) --output-file constraints.txt
 	echo 'apache-airflow>=3.4.0b1' | $(PIN) - $(NEXT_PARTS) --output-file constraints-next.txt
+	$(PIN) $(DATABASE_PARTS) --output-file constraints-databases.txt
 
 bubblewrap:
 	@scripts/need-bubblewrap
@@ -71,6 +77,14 @@ $(VENV)/bin/uv:
 $(READY): $(VENV)/bin/uv pyproject.toml constraints$(SUFFIX).txt
 	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV) --constraint constraints$(SUFFIX).txt \
 		--requirement pyproject.toml --editable . $(if $(NEXT),$(NEXT_PARTS),$(ALL_PARTS))
+	touch $@
+
+# mysqlclient has no wheel, and is compiled.
+.venv-databases/.ready: $(VENV)/bin/uv pyproject.toml constraints-databases.txt
+	@scripts/need gcc pkg-config libmariadb-dev
+	$(VENV)/bin/uv venv --quiet --allow-existing --python $(VENV)/bin/python $(@D)
+	$(VENV)/bin/uv pip install --quiet --python $(@D) --constraint constraints-databases.txt \
+		--requirement pyproject.toml --editable . $(DATABASE_PARTS)
 	touch $@
 
 # To be measured, each provider has an environment with nothing else in it, on the same Airflow and pydantic-ai.

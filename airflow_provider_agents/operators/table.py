@@ -47,7 +47,7 @@ class AgentTableOperator(BaseAgentOperator):
     :param key: The column that tells rows apart, or a list of them. Each row needs a key of its own, not NULL.
     :param row_prompt: Text with `{column}` or `{column:format}` in it (templated), or a function of the row as a
         dict. A row's values are never rendered as templates.
-    :param output_table: `name` or `schema.name`, as in SQL, in a database that SQLAlchemy knows (templated).
+    :param output_table: `name` or `schema.name`, as in SQL (templated).
     :param parameters: The query's parameters, in the driver's style (templated).
     :param output_conn_id: The connection of the output table (templated). The default is `conn_id`.
     :param concurrency: The most model requests at once. Up to half as many more rows may be in their tools.

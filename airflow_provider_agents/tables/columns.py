@@ -12,6 +12,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.tables.row import Row
 
 RESULT = "result"
 ERROR = "row_error"
@@ -28,10 +29,6 @@ _TYPES: dict[frozenset[str], type] = {
         "date-time": datetime,
     }.items()
 }
-
-
-class Naive(datetime):
-    """The type of a time with no zone, which a column with one would shift."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,11 @@ class Layout:
     schema: dict[str, Any]
     """The output's JSON Schema."""
 
-    def values(self, output: Any) -> dict[str, Any]:
-        return {name: output.get(name) for name in self.columns} if self.spread else {RESULT: output}
+    def values(self, row: Row) -> dict[str, Any]:
+        """Return a row's output by column. They are all NULL for a row with an error."""
+        if row.error is not None:
+            return dict.fromkeys(self.columns)
+        return {name: row.output.get(name) for name in self.columns} if self.spread else {RESULT: row.output}
 
 
 class _Schema(GenerateJsonSchema):

@@ -21,6 +21,9 @@ class Row:
     position: int = 0
     """How many rows come before it in the source."""
 
+    def refuse(self, reason: str) -> None:
+        self.refusal = reason
+
     @property
     def label(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.key.items())

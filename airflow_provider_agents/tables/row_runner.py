@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_ai import Agent, ModelAPIError, ModelRequest, UnexpectedModelBehavior, UsageLimitExceeded, UsageLimits
@@ -15,6 +15,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from airflow_provider_agents.journal import recovery
 from airflow_provider_agents.journal.entries import Entry, Usage
+from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.runtime.attachments import attach, has_references
 from airflow_provider_agents.runtime.runner import AgentRunner, TaskServices
 from airflow_provider_agents.runtime.spec import RunSpec
@@ -29,6 +30,25 @@ _REQUESTS_PER_ROW = 50
 
 class RowTooLong(Exception):
     """The error of a row that has used up its own requests. Its cause is pydantic-ai's."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A row's output, which counts as its result only once the sink has taken it."""
+
+    output: Any
+    scope: Scope | None = None
+    """None if an earlier try recorded the result."""
+    result: Entry | None = None
+
+    async def record(self) -> None:
+        if self.scope and self.result:
+            await self.scope.journal.append(self.result)
+
+    async def take_back(self) -> None:
+        """Have the next try ask for it again, and keep the calls that worked."""
+        if self.scope:
+            await recovery.invalidate_failed_replies(self.scope)
 
 
 class RowRunner:
@@ -53,8 +73,7 @@ class RowRunner:
                     await toolsets.enter_async_context(toolset)
             yield
 
-    async def run(self, row: Row, log: RowLog, logger: StepLogger, deliver: Callable[[Any], Awaitable[None]]) -> None:
-        """Run a row, deliver its output, and then record its result. On replay it is delivered again."""
+    async def run(self, row: Row, log: RowLog, logger: StepLogger) -> Finished:
         runner = AgentRunner(self._spec, log, logger, self._services, row.path)
         runner.guard.process_bound.append(rules.TABLE)
         runner.root.resources = self._whole.root.resources
@@ -67,15 +86,10 @@ class RowRunner:
             if runner.scope.turn >= _REQUESTS_PER_ROW:
                 raise RowTooLong from error
             raise
-        try:
-            await deliver(result.output)
-        except UnexpectedModelBehavior:
-            if not runner.was_finished:
-                await recovery.invalidate_failed_replies(runner.scope)
-            raise
-        if not runner.was_finished:
-            await log.append(runner.result_entry(result.model_copy(update={"history": None})))
         self._journal.raise_fault()
+        if runner.was_finished:
+            return Finished(result.output)
+        return Finished(result.output, runner.scope, runner.result_entry(result.model_copy(update={"history": None})))
 
     async def require_models(self) -> None:
         """Raise unless each model answers a request that is no row's."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from airflow_provider_agents.errors import describe_error
 from airflow_provider_agents.journal.entries import Entry
+from airflow_provider_agents.journal.values import size_of
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.tables.blame import Blame, blame_for
 from airflow_provider_agents.tables.journal import RowLog, TableJournal
@@ -119,6 +120,10 @@ class TableRunner:
             while await self._in_memory.acquire() and not self._failure and (row := next(rows, None)):
                 group.create_task(self._process(row)).add_done_callback(lambda _: self._in_memory.release())
             self._in_memory.release()
+        try:
+            await self._writer.flush()  # After a failure too, since these were paid for.
+        except Exception as error:
+            self._failure = self._failure or error
         if self._failure:
             raise self._journal.report_stopped_rows() or self._failure
 
@@ -138,36 +143,52 @@ class TableRunner:
 
     async def _run_row(self, row: Row, doubt: _Doubt | None, logger: StepLogger, slot: AsyncExitStack) -> None:
         """`slot` is given up once the row needs no model."""
-
-        async def deliver(output: Any) -> None:
-            await slot.aclose()
-            await self._writer.write_output(row, output)
-
         log = doubt.log if doubt else self._journal.log_of(row)
         if row.error is not None:
             await self._record(row, log, Blame.ROW, row.error)
             return
         began = self._tally.now()
         try:
-            await self._rows.run(row, log, logger, deliver)
-        except Exception as raised:
-            error: Any = raised.__cause__ if isinstance(raised, RowTooLong) else raised
-            blame = blame_for(raised)
-            if blame is Blame.TASK or not self._record_errors:
-                self._fail(row, error, logger)  # Before the next row takes its slot.
-            elif blame is Blame.DOUBTFUL and log.can_be_replayed:
-                self._tally.note_doubt()
-                self._doubts.append(
-                    replace(doubt, error=error) if doubt else _Doubt(row, log, error, self._tally.now())
-                )
-            elif blame is Blame.DOUBTFUL:
+            finished = await self._rows.run(row, log, logger)
+        except Exception as error:
+            await self._after_error(row, log, doubt, logger, error)
+            return
+        await slot.aclose()
+        was_replayed = all(entry.index < log.inherited for entry in log.steps.entries)
+        if not was_replayed:
+            self._tally.note_answer(began)
+
+        async def after_write() -> None:
+            try:
+                if row.refusal:
+                    await finished.take_back()
+                    await self._after_error(row, log, None, logger, self._writer.refusal_of(row))
+                    return
+                await finished.record()
+                self._progress.replayed_rows += was_replayed
+                self._tally.note_pass()
+            except Exception as error:
                 self._fail(row, error, logger)
-            else:
-                await self._record(row, log, blame, self._text_of(error))
+
+        row.prompt = None
+        row.output = finished.output
+        await self._writer.add(row, sum(size_of(entry.data) for entry in log.steps.entries), after_write)
+        self._progress.log_if_due()
+
+    async def _after_error(
+        self, row: Row, log: RowLog, doubt: _Doubt | None, logger: StepLogger, raised: Exception
+    ) -> None:
+        error: Any = raised.__cause__ if isinstance(raised, RowTooLong) else raised
+        blame = blame_for(raised)
+        if blame is Blame.TASK or not self._record_errors:
+            self._fail(row, error, logger)  # Before the next row takes its slot.
+        elif blame is Blame.DOUBTFUL and log.can_be_replayed:
+            self._tally.note_doubt()
+            self._doubts.append(replace(doubt, error=error) if doubt else _Doubt(row, log, error, self._tally.now()))
+        elif blame is Blame.DOUBTFUL:
+            self._fail(row, error, logger)
         else:
-            was_replayed = all(entry.index < log.inherited for entry in log.steps.entries)
-            self._progress.replayed_rows += was_replayed
-            self._tally.note_pass(asked_at=None if was_replayed else began)
+            await self._record(row, log, blame, self._text_of(error))
 
     async def _record(self, row: Row, log: RowLog, blame: Blame, error: str) -> None:
         self._writer.hold_error(row, error)

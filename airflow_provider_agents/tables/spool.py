@@ -13,17 +13,35 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import IO, Any, TypeAlias
 
+from airflow_provider_agents.databases.schema import Naive
 from airflow_provider_agents.errors import AgentConfigError, describe_error
 from airflow_provider_agents.journal.values import Mask
 from airflow_provider_agents.runtime.attachments import reference
 from airflow_provider_agents.runtime.inputs import read_prompt
-from airflow_provider_agents.tables.columns import Naive
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.tables.sources import Rows
 
 RowPrompt: TypeAlias = Callable[[dict[str, Any]], Any]
 
 _PLACEHOLDER = re.compile(r"\{\{.*?\}\}|\{([^{}:]+)(?::([^{}]*))?\}", re.DOTALL)  # The first form is Jinja's.
+
+
+class _Values(dict[str, Any]):
+    """A row as a `row_prompt` function gets it. Some databases return every name in capitals."""
+
+    def __missing__(self, name: str) -> Any:
+        if (column := self._spelled(name)) is None:
+            raise KeyError(name)
+        return self[column]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or self._spelled(name) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name if super().__contains__(name) else self._spelled(name) or name, default)
+
+    def _spelled(self, name: object) -> str | None:
+        return next((column for column in self if column.lower() == str(name).lower()), None)
 
 
 class RowFile:
@@ -78,7 +96,7 @@ class Spool(RowFile):
                 raise AgentConfigError(
                     f"row {number} of {rows.origin} has {len(cells)} values for {len(rows.columns)} columns. Mend it."
                 )
-            values = dict(zip(rows.columns, cells, strict=True))
+            values = _Values(zip(rows.columns, cells, strict=True))
             row = Row({name: values[column] for name, column in key_columns.items()}, position=number - 1)
             key_hash = _hash(map(str, row.key.values()))
             if None in row.key.values() or key_hash in seen:
@@ -100,6 +118,9 @@ class Spool(RowFile):
             self.append(row)
             total ^= int.from_bytes(_hash([row.label, repr(row.prompt)]))
         self.digest = f"{total:x}"
+
+    def without_prompts(self) -> Iterator[Row]:
+        return (Row(row.key, position=row.position) for row in self)
 
     def _learn_key_types(self, row: Row, *, is_first: bool) -> None:
         """Go by the values. A column of SQLite's can hold several types, and is then kept as text."""

@@ -39,14 +39,16 @@ class Tally:
         """Return a moment, which is of use only to put events in order."""
         return next(self._clock)
 
-    def note_pass(self, *, asked_at: int | None) -> None:
-        """`asked_at` is None for a row that was replayed, which says nothing of the model."""
+    def note_pass(self) -> None:
+        """The sink has taken a row's output."""
+        if not self.passed:
+            self._streak = 0
         self.passed += 1
-        if asked_at is not None:
-            self.note_answer(asked_at)
 
     def note_answer(self, asked_at: int) -> None:
-        self._streak = 0
+        """A model has answered. Until a row has passed that ends no streak, as the sink may refuse every answer."""
+        if self.passed:
+            self._streak = 0
         self._answered_since = max(self._answered_since, asked_at)
 
     def note_doubt(self) -> None:

@@ -62,7 +62,7 @@ async def run_table(spec: RunSpec, table: TableSpec, journal: TableJournal, logg
             progress = ProgressLogger(logger, journal)
             runner = TableRunner(
                 RowRunner(spec, journal, logger, services),
-                RowWriter(sink, journal, RowFile(errors), logger.redact, progress.log_if_due),
+                RowWriter(sink, journal, RowFile(errors), logger.redact),
                 journal,
                 progress,
                 logger,
@@ -101,6 +101,6 @@ def _read_source(table: TableSpec, spool: Spool, mask: Mask, redact: Mask) -> No
 def _open_sink(table: TableSpec, spool: Spool) -> RowSink:
     if table.output_path is not None:
         return FileSink(table.output_path, table.output_conn_id, spool, table.layout, table.record_errors)
-    from airflow_provider_agents.tables.sinks.sql import SQLSink  # SQLAlchemy is of no use to a parse.
+    from airflow_provider_agents.tables.sinks.sql import open_table  # A parse has no use for it.
 
-    return SQLSink(str(table.output_conn_id), str(table.output_table), spool, table.layout, table.record_errors)
+    return open_table(str(table.output_conn_id), str(table.output_table), spool, table.layout, table.record_errors)

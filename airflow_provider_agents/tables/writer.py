@@ -1,48 +1,70 @@
-"""Rows on their way to the sink: outputs at once and in batches, and errors last."""
+"""Rows on their way to the sink: outputs in batches, and errors last."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Callable
-from typing import Any
+import time
+from collections.abc import Awaitable, Callable
 
 from pydantic_ai import UnexpectedModelBehavior
 
 from airflow_provider_agents.errors import JournalError, SourceError
 from airflow_provider_agents.journal.values import Mask
-from airflow_provider_agents.tables.batching import Batcher
 from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.tables.sinks import RowSink
 from airflow_provider_agents.tables.spool import RowFile
 
-_ROWS_PER_WRITE = 500
+_MOST_ROWS = 2000
+_MOST_BYTES = 16 * 2**20
+_SECONDS_BETWEEN_WRITES = 20
 
 
 class RowWriter:
-    """What writes to the sink. An error replaces a row's earlier result, so errors wait until the run stands.
+    """What writes to the sink.
+
+    A warehouse takes a second for a statement of any size, so outputs wait for each other. An error replaces a row's
+    earlier result, so errors wait until the run stands.
 
     :param errors: Where they wait.
-    :param on_write: Called after each batch.
     """
 
-    def __init__(
-        self, sink: RowSink, journal: TableJournal, errors: RowFile, redact: Mask, on_write: Callable[[], None]
-    ) -> None:
+    def __init__(self, sink: RowSink, journal: TableJournal, errors: RowFile, redact: Mask) -> None:
         self.had_error = sink.had_error
         self._sink = sink
         self._journal = journal
         self._errors = errors
         self._redact = redact
-        self._on_write = on_write
-        self._batcher = Batcher(self._write, _ROWS_PER_WRITE)
+        self._waiting: list[tuple[Row, Callable[[], Awaitable[None]]]] = []
+        self._size = 0
+        self._turn = asyncio.Lock()
+        self._due_at = 0.0
+        """Until the sink has taken a row, each is written at once: it may refuse them all."""
 
-    async def write_output(self, row: Row, output: Any) -> None:
-        row.output = output
+    async def add(self, row: Row, size: int, then: Callable[[], Awaitable[None]]) -> None:
+        """Queue a row's output, and write the queue if that is due.
+
+        :param size: The bytes that are held in memory until then.
+        :param then: Called once the sink has taken the row or refused it. It must not raise.
+        """
         row.refusal = None
-        await self._batcher.put(row)
-        self._require_taken(row, "the result")
+        self._waiting.append((row, then))
+        self._size += size
+        if self._is_full or (time.monotonic() >= self._due_at and not (self._due_at and self._turn.locked())):
+            await self.flush(only_if_due=True)
+
+    async def flush(self, *, only_if_due: bool = False) -> None:
+        async with self._turn:
+            if not self._waiting or (only_if_due and not self._is_full and time.monotonic() < self._due_at):
+                return
+            waiting = self._waiting
+            self._waiting = []
+            self._size = 0
+            await self._write([row for row, _ in waiting])
+            if self._journal.progress.done:
+                self._due_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
+            await asyncio.gather(*(then() for _, then in waiting))
 
     def hold_error(self, row: Row, error: str) -> None:
         self._errors.append(Row(row.key, error=error, position=row.position))
@@ -50,15 +72,19 @@ class RowWriter:
 
     async def finish(self) -> None:
         rows = iter(self._errors)
-        while batch := list(itertools.islice(rows, _ROWS_PER_WRITE)):
+        while batch := list(itertools.islice(rows, _MOST_ROWS)):
             await self._write(batch)
             for row in batch:
-                self._require_taken(row, f"the error of row {row.label}")
+                if row.refusal:
+                    raise self.refusal_of(row, f"the error of row {row.label}")
         await asyncio.to_thread(self._sink.finish, self._journal.store.require_current)
 
-    def _require_taken(self, row: Row, what: str) -> None:
-        if row.refusal:
-            raise UnexpectedModelBehavior(self._redact(f"The table refused {what}: {row.refusal}"))
+    def refusal_of(self, row: Row, what: str = "the result") -> Exception:
+        return UnexpectedModelBehavior(self._redact(f"The table refused {what}: {row.refusal}"))
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self._waiting) >= _MOST_ROWS or self._size >= _MOST_BYTES
 
     async def _write(self, rows: list[Row]) -> None:
         try:
@@ -68,4 +94,3 @@ class RowWriter:
         except Exception as error:
             raise SourceError(f"Could not write to the output table: {error}") from error
         self._journal.progress.done += sum(row.refusal is None for row in rows)
-        self._on_write()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -12,8 +14,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pydantic_ai import FunctionToolset, ModelRetry, Tool
 
+from airflow_provider_agents.databases import connect
 from airflow_provider_agents.errors import AgentConfigError, SourceError
-from airflow_provider_agents.hooks.database import Database
 from airflow_provider_agents.journal.tool_step import about_to_write
 from airflow_provider_agents.moving import explains_lacking
 from airflow_provider_agents.toolsets.base import (
@@ -28,6 +30,7 @@ from airflow_provider_agents.toolsets.base import (
 )
 
 if TYPE_CHECKING:
+    from airflow_provider_agents.databases.base import Database
     from airflow_provider_agents.toolsets.statements import Checker
 
 T = TypeVar("T")
@@ -48,7 +51,7 @@ class SQLToolset(DataToolset):
     :param max_rows: The most rows of a result that the model sees.
     :param max_bytes: The most that the model sees of any result, from 1,000 to 2 MB.
     :param allowed_functions: Functions to allow besides the standard ones.
-    :param timeout: Seconds after which a statement is cancelled, where the driver can do that.
+    :param timeout: Seconds after which a statement is cancelled.
     :param tool_prefix: Put before each tool's name, with an underscore, to tell two toolsets apart.
     :param max_retries: How many mistakes in a row the model may make with one tool.
     :param max_result_bytes: Another name for `max_bytes`.
@@ -102,16 +105,19 @@ class SQLToolset(DataToolset):
     async def get_schema(self, table_name: str) -> dict[str, Any]:
         """List a table's columns with their types, and name the database's SQL dialect."""
 
-        def describe(database: Database, sql: str, schema: str | None, name: str) -> dict[str, Any]:
-            columns = [column[0] for column in database.select(f"SELECT * FROM {sql} WHERE 1 = 0", batch=1)[0]]
-            with suppress(Exception):  # Types need SQLAlchemy to know the database.
-                columns = [f"{c['name']} {c['type']}" for c in database.hook.get_table_schema(name, schema)] or columns
+        def describe(database: Database, sql: str) -> dict[str, Any]:
+            columns = []
+            with suppress(Exception):  # Not every user may read the catalog.
+                columns = [f"{c.name} {c.shown_type}" for c in database.describe(database.syntax.parse_name(sql))]
+            if not columns:
+                database.rollback()
+                columns = [column[0] for column in database.select(f"SELECT * FROM {sql} WHERE 1 = 0", batch=1)[0]]
             text = ", ".join(columns)
             cut = size(text) > self._max_bytes
             return {"dialect": database.dialect, "columns": clipped(text, self._max_bytes), "truncated": cut}
 
         async with self._session() as session:
-            return await session.run(describe, *session.checker.table(table_name))
+            return await session.run(describe, session.checker.table(table_name))
 
     async def query(self, sql: str) -> dict[str, Any]:
         async with self._session() as session:
@@ -119,10 +125,16 @@ class SQLToolset(DataToolset):
             if not statement.writes:
                 return await session.run(self._select, statement.sql)
             await about_to_write()
-            return {"rows_affected": await session.run(Database.write, statement.sql)}
+            return {"rows_affected": await session.run(self._write, statement.sql)}
+
+    def _write(self, database: Database, sql: str) -> int:
+        database.limit_time(self._timeout)
+        return database.write(sql)
 
     def _select(self, database: Database, sql: str) -> dict[str, Any]:
+        started = time.monotonic()
         database.forbid_writes()
+        database.limit_time(self._timeout)
         described, rows = database.select(sql, batch=10)
         columns = [clipped(column[0], 100) for column in described[:_MOST_COLUMNS]]
         while size(columns) > self._max_bytes // 2:
@@ -131,13 +143,15 @@ class SQLToolset(DataToolset):
 
         def fitted() -> Iterator[list[Any]]:
             for row in rows:
-                cells, share = as_data(row[: len(columns)]), room
+                cells, share = as_data([_readable(cell) for cell in row[: len(columns)]]), room
                 while size(cells) >= room and (share := share // 2):
                     cuts.add("Long values are cut.")
                     cells = [clipped(cell, share) if size(cell) > share + 2 else cell for cell in cells]
                 yield cells
 
         kept, more = self._first(fitted(), room)
+        if time.monotonic() - started >= self._timeout:
+            raise TimeoutError("It was stopped.")  # MySQL gives what it had so far, as if that were the result.
         if more:
             cuts.add(f"Only the first {len(kept)} rows are shown.")
         if len(columns) < len(described):
@@ -152,7 +166,7 @@ class SQLToolset(DataToolset):
 
         session = _Session(self._timeout)
         try:
-            database = session.database = await session.on_thread(Database, self.db_conn_id)
+            database = session.database = await session.on_thread(connect, self.db_conn_id)
             allowed = self.allowed_tables, self._allowed_functions
             session.checker = Checker(database.dialect, *allowed, allow_writes=self._allow_writes)
             yield session
@@ -160,6 +174,16 @@ class SQLToolset(DataToolset):
             raise ModelRetry(str(refusal)) from None
         finally:
             session.close()
+
+
+def _readable(cell: Any) -> Any:
+    """Show bytes that are no text in hexadecimal, so that two values do not look alike."""
+    if isinstance(cell, bytes | bytearray | memoryview):
+        try:
+            return str(cell, "utf-8")
+        except UnicodeDecodeError:
+            return f"0x{cell.hex()}"
+    return cell
 
 
 class _Session:
@@ -179,11 +203,11 @@ class _Session:
         database = self.database
         assert database
         loop = asyncio.get_running_loop()
-        alarm = loop.call_later(self._timeout, database.interrupt)
+        alarm = loop.call_later(self._timeout, self._interrupt)
         try:
             return await self.on_thread(function, database, *args)
         except asyncio.CancelledError:
-            database.interrupt()
+            self._interrupt()
             raise
         except Exception as error:
             alarm.cancel()
@@ -193,6 +217,10 @@ class _Session:
             raise ModelRetry(f"The statement failed. {late}{clipped(str(error), 1000)}") from error
         finally:
             alarm.cancel()
+
+    def _interrupt(self) -> None:
+        if self.database:  # On a thread, since some drivers do it through another connection.
+            threading.Thread(target=contextvars.copy_context().run, args=[self.database.interrupt], daemon=True).start()
 
     def close(self) -> None:
         if self.database:

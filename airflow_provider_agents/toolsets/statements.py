@@ -64,11 +64,10 @@ class Checker:
         except Refused as error:
             raise AgentConfigError(f"in allowed_tables, {error} Write it as in SQL, quoted if need be.") from None
 
-    def table(self, name: str) -> tuple[str, str | None, str]:
-        """Return an allowed table as SQL, its schema and its name."""
+    def table(self, name: str) -> str:
+        """Return an allowed table as SQL."""
         self._allow(table := self._parsed(name))
-        *above, last = self._name(table)
-        return ".".join(part.sql(self._dialect) for part in table.parts), ".".join(above) or None, last
+        return ".".join(part.sql(self._dialect) for part in table.parts)
 
     def statement(self, sql: str, most_rows: int) -> Statement:
         if len(sql) > _MOST_CHARS:

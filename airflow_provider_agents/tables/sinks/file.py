@@ -48,12 +48,11 @@ class FileSink(RowSink):
 
     def write(self, rows: list[Row], before_commit: Callable[[], None]) -> None:
         for row in rows:
-            values = self._layout.values(row.output) if row.error is None else dict.fromkeys(self._layout.columns)
-            values = row.key | values | ({ERROR: row.error} if self._record_errors else {})
+            values = row.key | self._layout.values(row) | ({ERROR: row.error} if self._record_errors else {})
             try:
                 stored = self._parquet.cells(values) if self._parquet else _json_line(values)
             except (ValueError, ArithmeticError) as error:
-                row.refusal = str(error)
+                row.refuse(str(error))
                 continue
             self._places[row.position] = self._rows.count
             self._rows.append(replace(row, prompt=None, output=stored))

@@ -9,7 +9,7 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import IO, Any
 
-from airflow_provider_agents.tables.columns import Naive
+from airflow_provider_agents.databases.schema import Naive
 from airflow_provider_agents.tables.sources.formats import pyarrow
 
 _ROWS_PER_GROUP = 10_000

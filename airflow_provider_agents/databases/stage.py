@@ -1,0 +1,139 @@
+"""A batch of rows beside a table, in the table's own types, from where a few statements check and merge them all."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+from airflow_provider_agents.databases.base import Database
+from airflow_provider_agents.databases.cells import Cell, is_kept
+from airflow_provider_agents.databases.schema import TableColumn, TableName
+from airflow_provider_agents.databases.syntax import PARAMETER, STAGE
+
+Cells: TypeAlias = Sequence[Cell | None]
+"""One row: its keys, and then its other values."""
+
+_SHOWN_CHARS = 60
+
+
+class Stage:
+    """The staged rows of one connection. Each method's result calls a row by its place in what was last loaded."""
+
+    def __init__(
+        self, database: Database, table: TableName, keys: Sequence[TableColumn], values: Sequence[TableColumn] = ()
+    ) -> None:
+        self._database = database
+        self._syntax = syntax = database.syntax
+        self._table = syntax.table(table)
+        self._columns = [*keys, *values]
+        self._key_count = len(keys)
+        self._names = [syntax.quote(column.name) for column in self._columns]
+        self._staged = [f"s.c{index}" for index in range(len(self._columns))]
+        self._condition = " AND ".join(f"d.{self._names[index]} = s.c{index}" for index in range(len(keys)))
+        self._rows: Sequence[Cells] = ()
+        self._source = f"{STAGE} AS s"
+        self._parameters: list[Any] = []
+        if syntax.stages_in_a_table:
+            columns = ", ".join(f"{name} AS c{index}" for index, name in enumerate(self._names))
+            for sql in syntax.create_stage(STAGE, f"SELECT 0 AS n, {columns} FROM {self._table} WHERE 1 = 0", keys):
+                database.run(sql)
+            database.commit()  # So that it outlasts a rollback.
+
+    def load(self, rows: Sequence[Cells]) -> None:
+        """Stage these rows in place of any others."""
+        syntax = self._syntax
+        sent = [
+            [
+                cell and syntax.parameter(cell.value, cell.text, column)
+                for cell, column in zip(row, self._columns, strict=True)
+            ]
+            for row in rows
+        ]
+        if syntax.stages_in_a_table:
+            if self._rows:
+                self._database.run(f"DELETE FROM {STAGE}")
+            self._rows = rows
+            casts = ", ".join(self._casts([PARAMETER] * len(self._columns)))
+            values = ", ".join(f"({number}, {casts})" for number in range(len(rows)))
+            cells = [cell for row in sent for cell in row]
+            self._database.run(syntax.for_driver(f"INSERT INTO {STAGE} VALUES {values}"), cells)
+        else:
+            self._rows = rows
+            (source, self._parameters), (number, *texts) = syntax.rows(sent)
+            casts = ", ".join(f"{cast} AS c{index}" for index, cast in enumerate(self._casts(texts)))
+            self._source = f"(SELECT {number} AS n, {casts} FROM {source}) AS s"
+
+    def changed(self, *, spelling: bool = False) -> dict[int, str]:
+        """Say of each row that the columns' types would change, how.
+
+        :param spelling: Count it as a change if text would become a number that is spelled otherwise, as `007` would.
+        """
+        found = self._fetch(f"SELECT s.n, {self._reads(self._staged)} FROM {self._source}")
+        if len(found) != len(self._rows):
+            raise RuntimeError(f"{len(self._rows)} rows were staged, and the database has {len(found)}.")
+        changes = {int(number): self._change(self._rows[int(number)], stored, spelling) for number, *stored in found}
+        return {number: change for number, change in changes.items() if change}
+
+    def matched(self, *, not_null: TableColumn | None = None) -> set[int]:
+        """Return the rows whose keys the table has, with a value in the column `not_null` if one is given."""
+        where = f" WHERE d.{self._syntax.quote(not_null.name)} IS NOT NULL" if not_null else ""
+        return {int(number) for (number,) in self._fetch(f"SELECT s.n FROM {self._joined}{where}")}
+
+    def count_distinct(self) -> int:
+        """Count the keys as the table's collation does, which a union takes from the column in it."""
+        keys = ", ".join(f"{name} AS c{index}" for index, name in enumerate(self._names))
+        staged = f"SELECT {', '.join(self._staged)} FROM {self._source}"
+        union = f"SELECT {keys} FROM {self._table} WHERE 1 = 0 {self._syntax.union} {staged}"
+        return int(self._fetch(f"SELECT COUNT(*) FROM ({union}) AS u")[0][0])
+
+    def merge(self, matched: Collection[int]) -> set[int]:
+        """Update the matched rows and insert the others. Return those that the table passed over without an error."""
+        is_short = False
+        if matched:
+            assignments = dict(zip(self._names[self._key_count :], self._staged[self._key_count :], strict=True))
+            count = self._run(self._syntax.update(self._table, self._source, self._condition, assignments))
+            is_short = self._syntax.counts_unchanged_rows and count < len(matched)
+        if new := [str(number) for number in range(len(self._rows)) if number not in matched]:
+            select = f"SELECT {', '.join(self._staged)} FROM {self._source}"
+            where = f" WHERE s.n IN ({', '.join(new)})" if matched else ""
+            is_short |= self._run(f"INSERT INTO {self._table} ({', '.join(self._names)}) {select}{where}") < len(new)
+        return self._missing() if is_short else set()
+
+    def _missing(self) -> set[int]:
+        """A trigger may have dropped a row, or only have written it by another way, so look."""
+        found = self._fetch(f"SELECT s.n, {self._reads([f'd.{name}' for name in self._names])} FROM {self._joined}")
+        start = self._key_count
+        return set(range(len(self._rows))) - {
+            int(number)
+            for number, *stored in found
+            if all(map(is_kept, self._rows[int(number)][start:], stored[start:], self._columns[start:]))
+        }
+
+    def _change(self, cells: Cells, row: Sequence[Any], spelling: bool) -> str | None:
+        for cell, stored, column in zip(cells, row, self._columns, strict=True):
+            value = cell and cell.value
+            is_respelled = spelling and isinstance(value, str) and isinstance(stored, int) and str(stored) != value
+            if is_respelled or not is_kept(cell, stored, column):
+                what = f"the key {value!r:.{_SHOWN_CHARS}}" if spelling else f"{value!s:.{_SHOWN_CHARS}}"
+                result = "NULL" if stored is None else f"{stored!s:.{_SHOWN_CHARS}}"
+                return f"{column.name} is {column.shown_type}, which would change {what} to {result}"
+        return None
+
+    @property
+    def _joined(self) -> str:
+        return f"{self._table} AS d JOIN {self._source} ON {self._condition}"
+
+    def _casts(self, texts: Sequence[str]) -> list[str]:
+        pairs = enumerate(zip(texts, self._columns, strict=True))
+        return [self._syntax.cast(text, column, is_key=index < self._key_count) for index, (text, column) in pairs]
+
+    def _reads(self, expressions: Sequence[str]) -> str:
+        pairs = enumerate(zip(expressions, self._columns, strict=True))
+        reads = (self._syntax.read(text, column, is_key=index < self._key_count) for index, (text, column) in pairs)
+        return ", ".join(f"{read} AS r{index}" for index, read in enumerate(reads))
+
+    def _fetch(self, sql: str) -> list[Sequence[Any]]:
+        return self._database.fetch(self._syntax.for_driver(sql) if self._parameters else sql, self._parameters)
+
+    def _run(self, sql: str) -> int:
+        return self._database.run(self._syntax.for_driver(sql) if self._parameters else sql, self._parameters)

@@ -1,0 +1,154 @@
+"""An output table in a database that has no module here, written a row at a time through SQLAlchemy."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DataError, IntegrityError, NoSuchTableError
+
+from airflow_provider_agents.databases.schema import Naive, TableColumn, parts_of
+from airflow_provider_agents.tables.columns import ERROR
+from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.sinks import RowSink
+from airflow_provider_agents.tables.sinks.sql.shape import Shape, refuse, refuse_new_row, unfilled_column
+from airflow_provider_agents.tables.sinks.sql.twins import Key, refuse_twins
+from airflow_provider_agents.tables.spool import Spool
+
+_TYPES: dict[type, Any] = {
+    int: sa.BigInteger(),
+    float: sa.Double(),
+    Decimal: sa.Numeric(38, 18).with_variant(sa.Numeric(), "postgresql"),
+    bool: sa.Boolean(),
+    str: sa.Text(),
+    date: sa.Date(),
+    datetime: sa.DateTime(timezone=True),
+    Naive: sa.DateTime(),
+    UUID: sa.Uuid(),
+    bytes: sa.LargeBinary(),
+    dict: sa.JSON(none_as_null=True),
+}
+
+
+class SQLAlchemySink(RowSink):
+    """An output table whose database converts each value as it sees fit. Nothing is read back."""
+
+    def __init__(self, hook: Any, name: str, spool: Spool, shape: Shape) -> None:
+        self._engine = hook.get_sqlalchemy_engine({"pool_pre_ping": True, "hide_parameters": True})
+        self._shape = shape
+        self._with_errors: set[Key] = set()
+        try:
+            self._table = self._reflect_or_create(name)
+            existing = [self._described(column) for column in self._table.columns]
+            self._columns = shape.match(name, existing)
+            self._keys = [self._table.c[self._columns[key].name] for key in shape.keys]
+            with self._engine.connect() as connection:
+                self._check_keys(connection, name, spool, unfilled_column(existing, self._columns))
+        except BaseException:
+            self.close()
+            raise
+
+    def had_error(self, row: Row) -> bool:
+        return tuple(self._bound(row.key).values()) in self._with_errors
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def write(self, rows: list[Row], before_commit: Callable[[], None]) -> None:
+        try:
+            with self._engine.begin() as connection:
+                for row in rows:
+                    values = self._bound(self._shape.values(row))
+                    if not connection.execute(self._table.update().where(*self._where(row)), values).rowcount:
+                        connection.execute(self._table.insert(), self._bound(row.key) | values)
+                before_commit()
+        except (DataError, IntegrityError, OverflowError, ValueError) as error:
+            if len(rows) == 1:
+                rows[0].refuse(str(getattr(error, "orig", error)))
+                return
+            for row in rows:
+                self.write([row], before_commit)
+
+    def _reflect_or_create(self, text: str) -> sa.Table:
+        dialect = self._engine.dialect
+        folds = dialect.name in ("postgresql", "redshift") or dialect.requires_name_normalize
+        *above, name = (  # To SQLAlchemy, capitals mean that a name was quoted.
+            sa.quoted_name(part, True) if is_quoted else part.lower() if folds else part
+            for part, is_quoted in parts_of(text)
+        )
+        schema = (above[0] if len(above) == 1 else ".".join(above)) or None
+        with suppress(NoSuchTableError):
+            return sa.Table(name, sa.MetaData(schema), autoload_with=self._engine, resolve_fks=False)
+        table = sa.Table(name, sa.MetaData(schema), *map(self._new_column, self._shape.columns))
+        try:
+            table.create(self._engine)
+        except sa.exc.DBAPIError:
+            if not sa.inspect(self._engine).has_table(name, schema):  # Or else a task beside this one made it.
+                raise
+        return table
+
+    def _new_column(self, name: str) -> sa.Column[Any]:
+        kind = self._shape.columns[name].kind
+        is_key = name in self._shape.keys
+        made = _TYPES[kind]
+        if is_key and kind is str:
+            made = made.with_variant(sa.String(255), "mysql", "mssql", "oracle")
+        return sa.Column(name, made, primary_key=is_key, autoincrement=False)
+
+    def _described(self, column: sa.Column[Any]) -> TableColumn:
+        kind = None
+        with suppress(NotImplementedError):
+            kind = dict if isinstance(column.type, sa.JSON | sa.ARRAY) else column.type.python_type
+        has_default = bool(column.server_default) or column is self._table.autoincrement_column
+        spelled = type(column.type).__name__
+        return TableColumn(column.name, spelled, None if kind is object else kind, bool(column.nullable), has_default)
+
+    def _check_keys(self, connection: sa.Connection, name: str, spool: Spool, unfilled: TableColumn | None) -> None:
+        for row in spool:
+            for key, value in row.key.items():
+                if not self._keeps(key, value):
+                    refuse(name, f"{key} is {self._columns[key].type}, which would change the key {value!r}")
+            if unfilled and connection.scalar(sa.select(1).where(*self._where(row)).limit(1)) is None:
+                refuse_new_row(name, row, unfilled)
+
+        def are_distinct(keys: list[Key]) -> bool:
+            bound = (self._bound(dict(zip(self._shape.keys, key, strict=True))).values() for key in keys)
+            values = (sa.select(*map(sa.literal, key, (column.type for column in self._keys))) for key in bound)
+            union = sa.union(sa.select(*self._keys).where(sa.false()), *values).subquery()
+            return connection.scalar(sa.select(sa.func.count()).select_from(union)) == len(keys)
+
+        refuse_twins(name, spool, are_distinct)
+        if self._shape.record_errors:
+            query = sa.select(*self._keys).where(self._table.c[self._columns[ERROR].name].is_not(None))
+            self._with_errors = set(map(tuple, connection.execute(query)))
+
+    def _keeps(self, key: str, value: Any) -> bool:
+        with suppress(ValueError, ArithmeticError):
+            (bound,) = self._bound({key: value}).values()
+            return bool(bound == value or str(bound) == str(value))
+        return False
+
+    def _where(self, row: Row) -> list[sa.ColumnElement[bool]]:
+        return [self._table.c[name] == value for name, value in self._bound(row.key).items()]
+
+    def _bound(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        bound = {}
+        for name in filter(self._columns.__contains__, values):
+            value = values[name]
+            holds: Any = self._columns[name].kind
+            if value is None:
+                pass
+            elif holds in (str, None) and name != ERROR and self._shape.columns[name].kind is dict:
+                value = json.dumps(value, ensure_ascii=False)
+            elif holds in (str, int, Decimal, UUID) and not isinstance(value, holds):
+                value = holds(value if holds is int else str(value))
+            elif holds in (date, datetime) and isinstance(value, str):
+                value = holds.fromisoformat(value)
+            bound[self._columns[name].name] = value
+        return bound

@@ -1,0 +1,79 @@
+"""The columns that an output table must have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any, NoReturn
+from uuid import UUID
+
+from airflow_provider_agents.databases.schema import Naive, TableColumn
+from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.tables.columns import ERROR, Column, Layout
+from airflow_provider_agents.tables.row import Row
+
+# For each kind of value: what an error calls it, and the kinds of column that may hold it.
+_KINDS: dict[type, tuple[str, tuple[type, ...]]] = {
+    int: ("a whole number", (int, float, Decimal)),
+    float: ("a fraction", (float, Decimal)),
+    Decimal: ("a decimal", (float, Decimal)),
+    bool: ("true or false", (bool, int)),
+    str: ("text", (str, UUID)),
+    date: ("a date", (date, str)),
+    datetime: ("a time", (datetime, Naive, str)),
+    Naive: ("a time", (datetime, Naive, str)),
+    UUID: ("a UUID", (UUID, str)),
+    bytes: ("bytes", (bytes,)),
+    dict: ("JSON", (dict, str)),
+}
+_ERROR_CHARS = 2000
+
+
+class Shape:
+    """The keys, the output's columns and perhaps `row_error`, by name and in that order."""
+
+    def __init__(self, key_types: Mapping[str, type], layout: Layout, record_errors: bool) -> None:
+        self._layout = layout
+        self.keys = list(key_types)
+        self.record_errors = record_errors
+        self.columns = {name: Column(kind if kind in _KINDS else str) for name, kind in key_types.items()}
+        self.columns |= {name: Column(c.kind, c.nullable or record_errors) for name, c in layout.columns.items()}
+        self.columns |= {ERROR: Column(str, True)} if record_errors else {}
+
+    def values(self, row: Row) -> dict[str, Any]:
+        return {**self._layout.values(row), ERROR: row.error and row.error.replace("\0", "")[:_ERROR_CHARS]}
+
+    def match(self, table: str, existing: Sequence[TableColumn]) -> dict[str, TableColumn]:
+        """Return the table's column for each name, or refuse the table. Its `row_error` is used if it has one."""
+        spelled = {column.name.lower(): column for column in existing} | {column.name: column for column in existing}
+        found = {name: it for name in (*self.columns, ERROR) if (it := spelled.get(name) or spelled.get(name.lower()))}
+        problems = []
+        for name, wanted in self.columns.items():
+            what, holders = _KINDS[wanted.kind]
+            if (column := found.get(name)) is None:
+                problems.append(f"it has no column {name}")
+            elif column.kind not in (None, *holders) and not self._is_lax_key(name, column):
+                problems.append(f"{name} is {column.shown_type}, which cannot hold {what}")
+            elif wanted.nullable and not column.nullable:
+                problems.append(f"{name} must allow NULL")
+        if problems:
+            refuse(table, "; ".join(problems))
+        return found
+
+    def _is_lax_key(self, name: str, column: TableColumn) -> bool:
+        """Any key can be kept as text, and one that was read as text may be anything."""
+        return name in self.keys and (column.kind is str or self.columns[name].kind in (str, Decimal))
+
+
+def unfilled_column(existing: Sequence[TableColumn], written: Mapping[str, TableColumn]) -> TableColumn | None:
+    """Return a required column that the task does not write. It stands in the way only of a row that is inserted."""
+    return next((c for c in existing if not (c.nullable or c.has_default or c in written.values())), None)
+
+
+def refuse_new_row(table: str, row: Row, unfilled: TableColumn) -> NoReturn:
+    refuse(table, f"it has no row {row.label}, and nothing would fill its column {unfilled.name} in a new one")
+
+
+def refuse(table: str, problem: str) -> NoReturn:
+    raise AgentConfigError(f"the table {table} does not fit: {problem}. Alter it, or name another.")

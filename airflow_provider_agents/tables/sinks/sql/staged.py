@@ -1,0 +1,189 @@
+"""An output table that is written a batch at a time: stage the rows, check them there, and merge them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import TypeAlias
+
+from airflow_provider_agents.databases import connect
+from airflow_provider_agents.databases.base import Database
+from airflow_provider_agents.databases.cells import cell_of
+from airflow_provider_agents.databases.schema import TableColumn, TableName
+from airflow_provider_agents.databases.stage import Cells, Stage
+from airflow_provider_agents.errors import AgentConfigError, SourceError
+from airflow_provider_agents.tables.columns import ERROR
+from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.sinks import RowSink
+from airflow_provider_agents.tables.sinks.sql.shape import Shape, refuse, refuse_new_row, unfilled_column
+from airflow_provider_agents.tables.sinks.sql.twins import Key, refuse_twins
+from airflow_provider_agents.tables.spool import Spool
+
+_Batch: TypeAlias = list[tuple[Row, Cells]]
+
+_MOST_ROWS = 5000
+_MOST_CELLS = 30_000  # SQLite and Redshift take 32,766 parameters.
+
+
+class StagedSink(RowSink):
+    """An output table in a database whose SQL is known here.
+
+    Each write has a connection of its own. Hours may pass between two, and DuckDB's locks the whole file.
+    """
+
+    def __init__(self, database: Database, name: str, spool: Spool, shape: Shape) -> None:
+        if database.is_in_memory:
+            raise AgentConfigError(
+                f"connection {database.conn_id!r} is to a database in memory, where {name} would be lost at once. "
+                "Give the connection a file."
+            )
+        self._conn_id = database.conn_id
+        self._most_bytes = database.syntax.most_bytes
+        self._name = name
+        self._table = database.syntax.parse_name(name)
+        self._shape = shape
+        existing = self._describe_or_create(database)
+        self._columns = shape.match(name, existing)
+        self._keys = [self._columns[key] for key in shape.keys]
+        self._is_json = {name for name, column in shape.columns.items() if column.kind is dict}
+        self._with_errors: set[int] = set()
+        """The positions of the rows that have one in the table."""
+        stage = Stage(database, self._table, self._keys)
+        self._check_keys(database, stage, spool, unfilled_column(existing, self._columns))
+
+        def are_distinct(keys: list[Key]) -> bool:
+            stage.load([self._cells(dict(zip(shape.keys, key, strict=True))) for key in keys])
+            return stage.count_distinct() == len(keys)
+
+        refuse_twins(name, spool, are_distinct)
+
+    def had_error(self, row: Row) -> bool:
+        return row.position in self._with_errors
+
+    def close(self) -> None:
+        """No connection is open."""
+
+    def write(self, rows: list[Row], before_commit: Callable[[], None]) -> None:
+        with closing(connect(self._conn_id)) as database:
+            stage = Stage(database, self._table, self._keys, list(self._columns.values())[len(self._keys) :])
+            for batch in self._batches(rows, lambda row: row.key | self._shape.values(row)):
+                _apart_from_refusals(database, batch, lambda part: _merge(database, stage, part, before_commit))
+
+    def _describe_or_create(self, database: Database) -> list[TableColumn]:
+        """To fail to describe a table is taken for its absence, as each database words that in its own way."""
+        if columns := _described(database, self._table):
+            return columns
+        kinds = {name: column.kind for name, column in self._shape.columns.items()}
+        try:
+            database.write(database.syntax.create_table(self._table, kinds, self._shape.keys))
+        except Exception as error:
+            database.rollback()
+            if not _described(database, self._table):  # Or else a task beside this one made it.
+                raise SourceError(f"Could neither read nor create the table {self._name}: {error}") from error
+        return database.describe(self._table)
+
+    def _check_keys(self, database: Database, stage: Stage, spool: Spool, unfilled: TableColumn | None) -> None:
+        """Refuse a key that its column would change, and that could so land on another row."""
+        error = self._columns[ERROR] if self._shape.record_errors else None
+        has_errors = error is not None and database.has_values(self._table, error)
+
+        def check(batch: _Batch) -> None:
+            stage.load([cells for _, cells in batch])
+            for change in stage.changed(spelling=True).values():
+                refuse(self._name, change)
+            if unfilled:
+                for number in sorted(set(range(len(batch))) - stage.matched()):
+                    refuse_new_row(self._name, batch[number][0], unfilled)
+            if has_errors:
+                self._with_errors.update(batch[number][0].position for number in stage.matched(not_null=error))
+
+        def refuse_key(row: Row, reason: str) -> None:
+            refuse(self._name, f"it cannot hold the key {row.label} ({reason})")
+
+        for batch in self._batches(spool.without_prompts(), lambda row: row.key, refuse_key):
+            _apart_from_refusals(database, batch, check, refuse_key)
+
+    def _cells(self, values: dict[str, object]) -> Cells:
+        columns = self._columns
+        return [
+            cell_of(values[name], columns[name], is_json=name in self._is_json) for name in columns if name in values
+        ]
+
+    def _batches(
+        self,
+        rows: Iterable[Row],
+        values_of: Callable[[Row], dict[str, object]],
+        on_refusal: Callable[[Row, str], None] = Row.refuse,
+    ) -> Iterator[_Batch]:
+        """Split rows into what fits one statement."""
+        batch: _Batch = []
+        size = 0
+        for row in rows:
+            try:
+                cells = self._cells(values_of(row))
+                row_size = sum(len(c.text if isinstance(c.text, bytes) else c.text.encode()) + 8 for c in cells if c)
+            except (ValueError, OverflowError) as error:
+                on_refusal(row, str(error))
+                continue
+            is_full = len(batch) >= min(_MOST_ROWS, _MOST_CELLS // len(cells)) or size + row_size > self._most_bytes
+            if batch and is_full:
+                yield batch
+                batch = []
+                size = 0
+            batch.append((row, cells))
+            size += row_size
+        if batch:
+            yield batch
+
+
+def _described(database: Database, table: TableName) -> list[TableColumn]:
+    try:
+        return database.describe(table)
+    except Exception:
+        database.rollback()
+        return []
+
+
+def _merge(database: Database, stage: Stage, batch: _Batch, before_commit: Callable[[], None]) -> None:
+    database.begin()
+    stage.load([cells for _, cells in batch])
+    if changes := stage.changed():
+        for number, change in changes.items():
+            batch[number][0].refuse(change)
+        if not (batch := [item for number, item in enumerate(batch) if number not in changes]):
+            database.rollback()
+            return
+        stage.load([cells for _, cells in batch])
+    matched = stage.matched()
+    if not database.has_transactions:
+        before_commit()
+    passed_over = stage.merge(matched)
+    if database.has_transactions:
+        before_commit()  # With the rows locked, so that a newer try's write can only come after this one.
+    database.commit()
+    for number in passed_over:
+        batch[number][0].refuse("it took no such row, and gave no error. A trigger or a policy may be the cause")
+
+
+def _apart_from_refusals(
+    database: Database,
+    batch: _Batch,
+    work: Callable[[_Batch], None],
+    on_refusal: Callable[[Row, str], None] = Row.refuse,
+) -> None:
+    """Do the work for a batch. An error does not say which row caused it, so then do it for each half."""
+    try:
+        work(batch)
+        return
+    except AgentConfigError:
+        raise
+    except Exception as error:
+        if not database.is_refusal(error):
+            raise
+        reason = database.reason_of(error)
+    database.rollback()
+    if len(batch) == 1:
+        on_refusal(batch[0][0], reason)
+        return
+    for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
+        _apart_from_refusals(database, half, work, on_refusal)
