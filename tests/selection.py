@@ -1,7 +1,7 @@
 """A pytest plugin: `--select` runs a part of the tests.
 
-`local` is those that need no server and are not marked `slow`, `quick` a few cases of each of those, and `airflow`
-those that touch Airflow.
+`local` is those that need no server and are not marked `slow`, `quick` a few cases of each of those, `airflow`
+those that touch Airflow, and `databases` the suite that every database must pass.
 """
 
 from collections import defaultdict
@@ -11,7 +11,7 @@ import pytest
 
 TESTS = Path(__file__).parent
 
-NEED_A_SERVER = ("e2e", "hooks", "sandbox/backends", "subagents/test_a2a.py", "toolsets/test_mcp.py")
+NEED_A_SERVER = ("databases", "e2e", "hooks", "sandbox/backends", "subagents/test_a2a.py", "toolsets/test_mcp.py")
 """Not local. Nor is a test whose fixture calls `skip_if_quick`."""
 
 LOCAL = ("local", "quick")
@@ -38,7 +38,7 @@ TOUCH_AIRFLOW = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--select", choices=[*LOCAL, "airflow"], help="Run only a part of the tests.")
+    parser.addoption("--select", choices=[*LOCAL, "airflow", "databases"], help="Run only a part of the tests.")
 
 
 def is_under(path, places):
@@ -50,6 +50,8 @@ def pytest_ignore_collect(collection_path, config):
         return None
     if config.getoption("select") in LOCAL:
         return is_under(collection_path, NEED_A_SERVER) or None
+    if config.getoption("select") == "databases":
+        return not is_under(collection_path, ["databases"]) or None
     return not is_under(collection_path, TOUCH_AIRFLOW) or None
 
 

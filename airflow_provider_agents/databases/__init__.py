@@ -26,9 +26,9 @@ _BY_CONN_TYPE = {
     "trino": "trino:Trino",
 }
 # These types of connection serve a whole platform, and their own hook runs no SQL.
-_SQL_HOOKS = {
-    "databricks": "airflow.providers.databricks.hooks.databricks_sql.DatabricksSqlHook",
-    "google_cloud_platform": "airflow.providers.google.cloud.hooks.bigquery.BigQueryHook",
+_SQL_HOOKS: dict[str, tuple[str, dict[str, Any]]] = {
+    "databricks": ("airflow.providers.databricks.hooks.databricks_sql.DatabricksSqlHook", {}),
+    "google_cloud_platform": ("airflow.providers.google.cloud.hooks.bigquery.BigQueryHook", {"use_legacy_sql": False}),
 }
 
 
@@ -47,9 +47,10 @@ def _sql_hook(conn_id: str) -> Any:
     from airflow.providers.common.sql.hooks.sql import DbApiHook
 
     connection = BaseHook.get_connection(conn_id)
-    if path := _SQL_HOOKS.get(connection.conn_type or ""):
+    if connection.conn_type in _SQL_HOOKS:
+        path, options = _SQL_HOOKS[connection.conn_type]
         hook_class = pkgutil.resolve_name(path)
-        return hook_class(**{hook_class.conn_name_attr: conn_id})
+        return hook_class(**{hook_class.conn_name_attr: conn_id}, **options)
     if not isinstance(hook := connection.get_hook(), DbApiHook):
         raise AgentConfigError(f"connection {conn_id!r} is no SQL database: its hook is {type(hook).__name__}.")
     return hook

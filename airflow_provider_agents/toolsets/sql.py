@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from decimal import Decimal
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -177,7 +179,9 @@ class SQLToolset(DataToolset):
 
 
 def _readable(cell: Any) -> Any:
-    """Show bytes that are no text in hexadecimal, so that two values do not look alike."""
+    """Show bytes that are no text in hexadecimal, and NaN as text, which JSON would turn into null."""
+    if isinstance(cell, float) and not math.isfinite(cell):
+        return str(Decimal(cell))
     if isinstance(cell, bytes | bytearray | memoryview):
         try:
             return str(cell, "utf-8")

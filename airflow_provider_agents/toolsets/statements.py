@@ -27,7 +27,11 @@ _NAMES = (TokenType.VAR, TokenType.IDENTIFIER)
 _MAY_BE_TSQL = ("tsql", "fabric", "odbc", "jdbc")
 _BUFFERING = ("mysql", "redshift")  # Their drivers load a whole result, however little is fetched.
 # sqlglot knows hundreds of functions, nearly all pure. One that it does not know may read any table.
-_REACHING = ("glob", "identifier", "next_value_for", "read_csv", "read_parquet")
+_REACHING = """
+    ai_agg ai_classify ai_embed ai_generate ai_similarity ai_summarize_agg embed features_at_time generate_bool
+    generate_double generate_embedding generate_int generate_table generate_text generate_text_embedding glob identifier
+    next_value_for predict read_csv read_parquet secret to_file try_to_file vector_search
+"""
 _HARMLESS = """
     age array_position cardinality clock_timestamp date_part datetime every isfinite json_agg json_array
     json_array_elements json_array_elements_text json_array_length json_build_array json_build_object json_each
@@ -36,6 +40,9 @@ _HARMLESS = """
     jsonb_extract_path_text jsonb_object_keys jsonb_typeof julianday make_date now octet_length printf regexp_match
     regexp_matches regexp_split_to_array regexp_split_to_table row row_to_json time timezone to_json to_jsonb total
     trunc unixepoch unnest
+    convert_tz datediff field find_in_set json_contains json_contains_path json_length json_search json_unquote
+    subdate adddate timediff timestampadd unix_timestamp weekday yearweek
+    json_extract_string list_aggregate list_avg list_count list_sum list_unique
 """
 
 
@@ -57,7 +64,7 @@ class Checker:
     def __init__(self, dialect: str, tables: Sequence[str], functions: Sequence[str], *, allow_writes: bool) -> None:
         self._dialect_name, self._dialect = dialect, Dialect.get_or_raise(dialect if Dialect.get(dialect) else None)
         self._listed, self._allow_writes = ", ".join(tables), allow_writes
-        known = {name.lower() for name in self._dialect.parser_class.FUNCTIONS}.difference(_REACHING)
+        known = {name.lower() for name in self._dialect.parser_class.FUNCTIONS}.difference(_REACHING.split())
         self._functions = known | {name.lower() for name in (*_HARMLESS.split(), *functions)}
         try:
             self._tables = {self._name(self._parsed(table)) for table in tables}
@@ -89,7 +96,8 @@ class Checker:
         for node in tree.walk():
             self._check(node, tree)
         # sqlglot takes `(TABLE name)` for an alias. Nor may a query be in the text and not in the tree.
-        if TokenType.TABLE in kinds or kinds.count(TokenType.SELECT) > len(list(tree.find_all(exp.Select))):
+        has_table_keyword = kinds.count(TokenType.TABLE) > self._count_flattens(tokens)
+        if has_table_keyword or kinds.count(TokenType.SELECT) > len(list(tree.find_all(exp.Select))):
             raise Refused("Name each table in the FROM of a plain SELECT.")
         unlimited = isinstance(tree, exp.Query) and not (tree.args.get("limit") or tree.args.get("offset"))
         limit = f" LIMIT {most_rows}" if unlimited and self._dialect_name in _BUFFERING else ""
@@ -98,12 +106,18 @@ class Checker:
             raise Refused(f"Send exactly one statement: {word[:100]} would begin another. If it is a name, quote it.")
         return statement
 
+    def _count_flattens(self, tokens: list[Token]) -> int:
+        """`TABLE(FLATTEN(...))` is the one use of that keyword which names no table."""
+        words = [token.text.strip().upper() for token in tokens] if self._dialect_name == "snowflake" else []
+        starts = (index for index, token in enumerate(tokens) if token.token_type == TokenType.TABLE)
+        return sum(words[start + 1 : start + 4] == ["(", "FLATTEN", "("] for start in starts)
+
     def _tree(self, tokens: list[Token], sql: str) -> exp.Expr | None:
         """Disguise the functions that sqlglot knows, since its builders drop the arguments that they do not expect."""
         parser = self._dialect.parser()
         for token, following in itertools.pairwise(tokens):
             name, opens = token.text.upper(), following.token_type == TokenType.L_PAREN
-            special = name in parser.FUNCTION_PARSERS or name in parser.NO_PAREN_FUNCTION_PARSERS
+            special = name == "FLATTEN" or name in parser.FUNCTION_PARSERS or name in parser.NO_PAREN_FUNCTION_PARSERS
             if opens and token.token_type in _NAMES and name in parser.FUNCTIONS and not special:
                 token.text += " "
             elif token.token_type == TokenType.IN and not opens and self._dialect_name == "sqlite":

@@ -1,0 +1,244 @@
+"""What AgentTableOperator does on every database. Each result is read back with the driver alone."""
+
+import json
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import pytest
+from airflow.providers.agents import AgentTableOperator
+from airflow.sdk.exceptions import AirflowFailException
+from pydantic import AwareDatetime, BaseModel
+
+from airflow_provider_agents import databases
+from airflow_provider_agents.databases.base import Database
+from airflow_provider_agents.testing import ScriptedModel, run_task
+from tests.support.tables import labelling, notes
+
+AWKWARD = "Größe 😀 İ 'a' \"b\" \\n 100% %s ? :x $1 {y} \r\n\t "
+
+
+class Everything(BaseModel):
+    Order: int
+    share: float
+    price: Decimal
+    sure: bool
+    note: str
+    nothing: str | None
+    day: date
+    at: AwareDatetime
+    tags: list[str]
+    more: dict[str, int | None]
+
+
+EVERYTHING = Everything(
+    Order=2**53 + 1,
+    share=0.1 + 0.2,
+    price=Decimal("19.99"),
+    sure=False,
+    note=AWKWARD,
+    nothing=None,
+    day=date(2026, 1, 31),
+    at="2041-03-08T02:30:00.000001+05:45",
+    tags=[AWKWARD, ""],
+    more={"a": None, "É": 2**40},
+)
+
+
+@pytest.fixture
+def shop(warehouse):
+    warehouse.portable(
+        "CREATE TABLE shop.notes (id INTEGER, body VARCHAR(40))",
+        "INSERT INTO shop.notes VALUES (1, '1'), (2, '2'), (3, '3')",
+    )
+    return warehouse
+
+
+def label(shop, reply, **arguments):
+    given = {"sql": f"SELECT * FROM {shop.name('notes')}", "key": "id", "row_prompt": "{body}"}
+    task = AgentTableOperator(task_id="t", conn_id="db", **{**given, "output_table": shop.name("labels"), **arguments})
+    return run_task(task, reply if isinstance(reply, ScriptedModel) else ScriptedModel(reply)).output
+
+
+def by_prompt(*outputs):
+    return lambda turn: outputs[int(turn.prompt) - 1]
+
+
+def test_every_type_arrives_whole_in_a_new_table_and_again_in_an_old_one(shop):
+    for output in (EVERYTHING.model_copy(update={"price": Decimal(1), "nothing": "a"}), EVERYTHING):
+        assert label(shop, output, output_type=Everything)["rows"] == 3
+    rows = shop.portable("SELECT * FROM shop.labels ORDER BY 1")
+    assert [row[0] for row in rows] == [1, 2, 3]
+    stored = dict(zip(Everything.model_fields, rows[0][1:], strict=True))
+    stored |= {name: json.loads(stored[name]) for name in ("tags", "more") if isinstance(stored[name], str)}
+    if shop.kind == "mysql":
+        stored["at"] = stored["at"].replace(tzinfo=UTC)
+    assert Everything(**stored) == EVERYTHING
+
+
+def test_rows_are_updated_in_place_and_new_ones_are_added(shop):
+    shop.portable(
+        "CREATE TABLE shop.labels (other VARCHAR(9), RESULT INTEGER, ID INTEGER)",
+        "INSERT INTO shop.labels VALUES ('kept', 0, 2), ('apart', 0, 9)",
+    )
+    label(shop, by_prompt(10, 20, 30), output_type=int, row_prompt=lambda row: row["body"])
+    rows = shop.portable("SELECT id, result, other FROM shop.labels ORDER BY id")
+    assert rows == [(1, 10, None), (2, 20, "kept"), (3, 30, None), (9, 0, "apart")]
+
+
+def test_keys_of_several_types_find_their_rows_again(shop):
+    shop.portable(
+        "CREATE TABLE shop.sales (code VARCHAR(9), day DATE, sold TIMESTAMP, amount DECIMAL(8, 2))",
+        "INSERT INTO shop.sales VALUES ('007', DATE '2026-01-31', TIMESTAMP '2026-03-08 02:30:00', 1.10),"
+        " ('Ünï''%s', DATE '2026-01-31', TIMESTAMP '2026-03-08 02:30:01', 1.10)",
+    )
+    given = {"sql": f"SELECT * FROM {shop.name('sales')}", "key": ["code", "day", "sold", "amount"]}
+    for result in (1, 2):
+        label(shop, result, output_type=int, row_prompt="{code}", **given)
+    same = " AND ".join(f"a.{key} = b.{key}" for key in given["key"][1:]) + " AND a.code = b.code"
+    same = same.replace("b.code", "BINARY b.code") if shop.kind == "mysql" else same
+    count = f"SELECT COUNT(*) AS n FROM {shop.name('labels')}"
+    assert (shop(count), shop(f"{count} a JOIN {shop.name('sales')} b ON {same} WHERE result = 2")) == ([(2,)], [(2,)])
+
+
+def test_an_empty_query_makes_a_table_that_a_later_one_fills(shop):
+    assert label(shop, 1, output_type=int, sql=f"SELECT * FROM {shop.name('notes')} WHERE id < 0")["rows"] == 0
+    label(shop, 7, output_type=int)
+    expected = ["1", "2", "3"] if shop.kind == "sqlite" else [1, 2, 3]  # SQLite's results have no types.
+    assert [key for (key,) in shop.portable("SELECT id FROM shop.labels WHERE result = 7 ORDER BY id")] == expected
+
+
+@pytest.mark.parametrize(
+    ("column", "kind", "good", "bad"),
+    [
+        ("DECIMAL(18, 2)", Decimal, "19.99", "0.12345678901234567891"),
+        ("DECIMAL(18, 1)", Decimal, "20", "19.999999999999999999"),
+        ("INTEGER", int, 7, 10**40 + 1),
+    ],
+)
+def test_a_value_that_its_column_would_change_is_that_rows_error(shop, column, kind, good, bad):
+    shop.portable(f"CREATE TABLE shop.labels (id INTEGER, result {column}, row_error VARCHAR(2000))")
+    assert (
+        label(shop, by_prompt(kind(good), kind(bad), kind(good)), output_type=kind, on_row_error="record")["errors"]
+        == 1
+    )
+    first, second, third = shop.portable("SELECT result, row_error FROM shop.labels ORDER BY id")
+    assert (Decimal(str(first[0])), first[1], third) == (Decimal(good), None, first)
+    assert (second[0], "The table refused" in second[1]) == (None, True)
+
+
+@pytest.mark.only("postgres", "redshift", "mysql")
+def test_text_is_not_cut_to_fit(shop):
+    shop("CREATE TABLE labels (id INTEGER, result VARCHAR(3), row_error TEXT)")
+    label(shop, by_prompt("abc", "abcd", "abc "), on_row_error="record")
+    assert shop("SELECT result FROM labels ORDER BY id") == [("abc",), (None,), (None,)]
+
+
+@pytest.mark.but("snowflake", "bigquery")
+def test_a_failed_check_is_that_rows_error(shop):
+    if shop.kind == "trino" and not shop.engine:
+        pytest.skip("Iceberg has no CHECK.")
+    shop.portable("CREATE TABLE shop.labels (id INTEGER, result INTEGER, row_error VARCHAR(2000), CHECK (result < 6))")
+    assert label(shop, by_prompt(1, 9, 3), output_type=int, on_row_error="record")["errors"] == 1
+    assert shop("SELECT result FROM labels ORDER BY id") == [(1,), (None,), (3,)]
+
+
+TRIGGER = "CREATE TRIGGER t BEFORE INSERT ON labels FOR EACH ROW "
+FUNCTION = """CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS
+    $$BEGIN IF NEW.result = 9 THEN {}; END IF; RETURN NEW; END$$"""
+TRIGGERS = {
+    "sqlite": [[f"{TRIGGER} WHEN NEW.result = 9 BEGIN SELECT RAISE({how}); END"] for how in ("ABORT, 'no'", "IGNORE")],
+    "postgres": [[FUNCTION.format(how), f"{TRIGGER} EXECUTE FUNCTION f()"] for how in ("RAISE 'no'", "RETURN NULL")],
+    "mysql": [[f"{TRIGGER} IF NEW.result = 9 THEN SIGNAL SQLSTATE '{state}'; END IF"] for state in ("45000", "23000")],
+}
+
+
+@pytest.mark.only(*TRIGGERS)
+@pytest.mark.parametrize("way", [0, 1])
+def test_a_row_that_a_trigger_refuses_or_drops_has_that_as_its_error(shop, way):
+    shop("CREATE TABLE labels (id INTEGER, result INTEGER, row_error TEXT)", *TRIGGERS[shop.kind][way])
+    assert label(shop, by_prompt(1, 9, 3), output_type=int, on_row_error="record")["errors"] == 1
+    assert shop("SELECT result FROM labels ORDER BY id") == [(1,), (None,), (3,)]
+
+
+@pytest.mark.only("mysql")
+def test_a_time_is_the_same_instant_whatever_the_servers_zone(shop):
+    shop("CREATE TABLE labels (id INTEGER, result TIMESTAMP NULL, row_error TEXT)")
+    times = [datetime.fromisoformat(f"2026-01-01T10:00:{seconds}-03:00") for seconds in ("00", "00.5", "01")]
+    label(shop, by_prompt(*times), output_type=datetime, on_row_error="record")
+    expected = [(times[0].timestamp(),), (None,), (times[2].timestamp(),)]
+    assert shop("SELECT UNIX_TIMESTAMP(result) FROM labels ORDER BY id") == expected
+
+
+@pytest.mark.only("postgres", "duckdb")
+def test_a_list_goes_into_an_array_and_a_short_float_into_four_bytes(shop):
+    class Output(BaseModel):
+        tags: list[str | None]
+        share: float
+
+    shop("CREATE TABLE labels (id INTEGER, tags TEXT[], share REAL, row_error TEXT)")
+    outputs = [Output(tags=[AWKWARD, None, "NULL", "{,}"], share=share) for share in (0.1, 0.123456789012, 0.5)]
+    assert label(shop, by_prompt(*outputs), output_type=Output, on_row_error="record")["errors"] == 1
+    assert shop("SELECT tags FROM labels ORDER BY id") == [(outputs[0].tags,), (None,), (outputs[0].tags,)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "key", "message"),
+    [
+        ("id INTEGER, result DATE", "id", "(?i)result is DATE, which cannot hold a whole number"),
+        ("body INTEGER, result INTEGER", "body", "would change the key '007' to 7"),
+    ],
+)
+def test_a_table_that_does_not_fit_is_refused_before_any_request(shop, columns, key, message):
+    shop.portable(f"CREATE TABLE shop.labels ({columns})", "INSERT INTO shop.notes VALUES (4, '007')")
+    with pytest.raises(AirflowFailException, match=message):
+        label(shop, model := ScriptedModel(1), output_type=int, key=key)
+    assert not model.requests
+
+
+@pytest.mark.only("mysql")
+def test_keys_that_differ_in_case_are_refused_by_a_table_that_ignores_it_and_kept_by_a_new_one(shop):
+    shop("INSERT INTO notes VALUES (4, 'ab'), (5, 'AB')", "CREATE TABLE old (body VARCHAR(9), result INTEGER)")
+    with pytest.raises(AirflowFailException, match="takes the keys 'ab' and 'AB' for one"):
+        label(shop, 1, output_type=int, key="body", output_table="old")
+    label(shop, 1, output_type=int, key="body")
+    assert shop("SELECT COUNT(*) FROM labels") == [(5,)]
+
+
+def test_a_row_that_fails_again_does_not_fail_the_run(shop):
+    given = {"output_type": int, "on_row_error": "record"}
+    assert label(shop, by_prompt(1, ValueError("no"), 3), **given)["errors"] == 1
+    again = f"SELECT * FROM {shop.name('notes')} WHERE id = 2"
+    assert label(shop, ValueError("no"), sql=again, **given)["errors"] == 1
+
+
+@pytest.mark.slow
+def test_many_rows_take_few_statements(shop, monkeypatch):
+    values = ", ".join(f"({n}, '{n}')" for n in range(4, 301))
+    shop.portable(f"INSERT INTO shop.notes VALUES {values}")
+    calls = []
+    for name in ("run", "fetch"):
+        real = getattr(Database, name)
+        monkeypatch.setattr(Database, name, lambda *args, real=real: calls.append(args[1]) or real(*args))
+    label(shop, lambda turn: int(turn.prompt), output_type=int)
+    assert shop.portable("SELECT COUNT(*) AS n FROM shop.labels WHERE id = result") == [(300,)]
+    assert len(calls) < 40
+
+
+@pytest.mark.only("duckdb")
+def test_a_database_in_memory_is_refused_as_a_destination(warehouse, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_DB", json.dumps({"conn_type": "duckdb"}))
+    with pytest.raises(AirflowFailException, match="in memory, where labels would be lost"):
+        label(warehouse, 1, sql="SELECT 1 AS id, 'a' AS body")
+
+
+def test_any_other_database_is_written_through_sqlalchemy(new_db, monkeypatch):
+    db = notes(new_db("postgres"), ["1", "2", "3"])
+    monkeypatch.delitem(databases._BY_CONN_TYPE, "postgres")
+    for outputs in ([EVERYTHING] * 3, [EVERYTHING, EVERYTHING.model_copy(update={"Order": 10**30}), EVERYTHING]):
+        run = run_task(labelling(output_type=Everything, on_row_error="record"), ScriptedModel(by_prompt(*outputs)))
+    first, second, _ = db("SELECT * FROM labels ORDER BY id")
+    assert (run.output["errors"], first) == (1, (0, *EVERYTHING.model_dump().values(), None))
+    assert "The table refused" in second[-1]
+    db("CREATE TABLE old (body CHAR(4), result TEXT)", "INSERT INTO notes VALUES (7, '1 ')")
+    with pytest.raises(AirflowFailException, match="takes the keys '1' and '1 ' for one"):
+        run_task(labelling(key="body", output_table="old"), ScriptedModel("a"))
