@@ -81,6 +81,8 @@ class Engine:
         for kind in list(tree.find_all(exp.DataType)):
             if kind.this == exp.DataType.Type.BIGDECIMAL:
                 kind.replace(exp.DataType.build("DECIMAL(38, 18)"))
+            elif kind.this.name in ("FLOAT", "BIT") and self.dialect == "tsql":
+                kind.replace(exp.DataType.build({"FLOAT": "DOUBLE", "BIT": "BOOLEAN"}[kind.this.name]))
             elif kind.this in exp.DataType.TEXT_TYPES:
                 kind.set("expressions", None)
         sql = tree.sql("duckdb").replace("SAFE.JSON(", "JSON(")

@@ -1,0 +1,66 @@
+"""Plain pydantic-ai is the oracle for tables too: a row holds the output that a plain agent gives, or an error."""
+
+import json
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import pytest
+from pydantic import TypeAdapter
+from pydantic_ai import Agent, ModelResponse, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
+from pydantic_core import to_jsonable_python
+
+from airflow_provider_agents.testing import ScriptedModel, call, run_task
+from tests.oracle import values
+from tests.support.tables import labelling, notes
+
+CASES = [name for name in values.OUTPUTS if name not in (*values.NOT_PLAIN_TYPES, "a secret", "a bare secret")]
+NOT_HELD = {
+    "postgres": {"a huge integer", "infinity", "bytes"},
+    "sqlite": {"a huge integer", "infinity", "a decimal", "a typed dict"},
+}
+
+
+def answering(value):
+    def reply(messages, info):
+        (tool,) = info.output_tools
+        return ModelResponse(
+            [ToolCallPart(tool.name, {tool.outer_typed_dict_key: value} if tool.outer_typed_dict_key else value)]
+        )
+
+    return FunctionModel(reply)
+
+
+def is_same(stored, expected):
+    if isinstance(stored, datetime):
+        moments = stored, datetime.fromisoformat(expected)
+        return len({moment if moment.tzinfo else moment.replace(tzinfo=UTC) for moment in moments}) == 1
+    if isinstance(stored, str) and not isinstance(expected, str):
+        return json.loads(stored) == expected
+    if isinstance(expected, str) and isinstance(stored, int | float | Decimal):
+        return Decimal(str(stored)) == Decimal(expected)
+    return to_jsonable_python(stored) == expected
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_row_holds_what_plain_pydantic_ai_gives_or_the_task_fails(db, name):
+    output_type, value = values.OUTPUTS[name]
+    result = Agent(answering(value), output_type=output_type).run_sync("a")
+    plain, (asked,) = result.output, result.response.tool_calls
+    model = ScriptedModel(call(asked.tool_name, **asked.args))
+    expected = TypeAdapter(output_type).dump_python(plain, mode="json")
+    notes(db, ["a"])
+    task = labelling(output_type=output_type, durable=True)
+    if name in NOT_HELD[db.kind]:
+        with pytest.raises(Exception, match="The table refused"):
+            run_task(task, model)
+        return
+    run_task(task, model, crash_at=1)
+    with db.connect() as connection:
+        cursor = connection.execute("SELECT * FROM labels")
+        (stored,) = (dict(zip((column[0] for column in cursor.description), row, strict=True)) for row in cursor)
+    del stored["id"]
+    expected = {"result": expected} if list(stored) == ["result"] else dict.fromkeys(stored) | expected
+    assert [
+        column for column in expected if column not in stored or not is_same(stored[column], expected[column])
+    ] == []
