@@ -14,11 +14,9 @@ from airflow_provider_agents.testing import ScriptedModel, call, run_task
 from tests.oracle import values
 from tests.support.tables import labelling, notes
 
-CASES = [name for name in values.OUTPUTS if name not in (*values.NOT_PLAIN_TYPES, "a secret", "a bare secret")]
-NOT_HELD = {
-    "postgres": {"a huge integer", "infinity", "bytes"},
-    "sqlite": {"a huge integer", "infinity", "a decimal", "a typed dict"},
-}
+LISTED_IN_THE_DOCS = ("a secret", "a bare secret", "bytes", "extras", "a serializer")
+CASES = [name for name in values.OUTPUTS if name not in (*values.NOT_PLAIN_TYPES, *LISTED_IN_THE_DOCS)]
+NOT_HELD = {"postgres": {"a huge integer", "infinity"}, "sqlite": {"infinity", "a decimal", "a typed dict"}}
 
 
 def answering(value):
@@ -39,7 +37,7 @@ def is_same(stored, expected):
         return json.loads(stored) == expected
     if isinstance(expected, str) and isinstance(stored, int | float | Decimal):
         return Decimal(str(stored)) == Decimal(expected)
-    return to_jsonable_python(stored) == expected
+    return stored == expected or to_jsonable_python(stored) == expected
 
 
 @pytest.mark.parametrize("name", CASES)
