@@ -122,7 +122,7 @@ class Database:
 
     def reason_of(self, error: Exception) -> str:
         """Return an error's first line. Later ones may quote the statement, or the row's other columns."""
-        return str(error).strip().partition("\n")[0]
+        return ", where ".join([str(error).strip().partition("\n")[0], *getattr(error, "__notes__", ())])
 
     def has_values(self, table: TableName, column: TableColumn) -> bool:
         return bool(self.fetch(f"SELECT COUNT({self.syntax.quote(column.name)}) FROM {self.syntax.table(table)}")[0][0])

@@ -45,7 +45,7 @@ class _Syntax(Syntax):
     def parse_name(self, text: str) -> TableName:
         return tuple(text.replace("`", "").split("."))  # One pair of quotes may hold the whole path.
 
-    def cast(self, text: str, column: TableColumn, *, is_key: bool) -> str:
+    def cast(self, text: str, column: TableColumn) -> str:
         """A CAST takes no length or scale, so it rounds here as the column would."""
         if column.kind is dict:
             return f"SAFE.PARSE_JSON({text})"
@@ -53,7 +53,7 @@ class _Syntax(Syntax):
         cast = f"SAFE_CAST({text} AS {name})"
         return f"ROUND({cast}, {[*sizes, '0'][1]})" if sizes and column.kind is Decimal else cast
 
-    def read(self, expression: str, column: TableColumn, *, is_key: bool) -> str:
+    def read(self, expression: str, column: TableColumn) -> str:
         return f"TO_JSON_STRING({expression})" if column.kind is dict else expression
 
     def rows(self, rows: Sequence[Sequence[Any]]) -> tuple[Query, list[str]]:

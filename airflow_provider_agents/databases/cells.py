@@ -57,6 +57,15 @@ def is_kept(cell: Cell | None, stored: Any, column: TableColumn) -> bool:
         return False
 
 
+def load_json(text: str | bytes) -> Any:
+    """Read JSON. A number with more digits than a float holds is a `Decimal`."""
+
+    def number(digits: str) -> float | Decimal:
+        return float(digits) if Decimal(repr(float(digits))) == Decimal(digits) else Decimal(digits)
+
+    return json.loads(text, parse_float=number)
+
+
 def _equals(cell: Cell, stored: Any, column: TableColumn) -> bool:
     if isinstance(stored, str) and stored == cell.text:
         return True

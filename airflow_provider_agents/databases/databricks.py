@@ -31,10 +31,10 @@ class _Syntax(MergeSyntax):
     cast_function = "TRY_CAST"
     most_bytes = 2**18
 
-    def cast(self, text: str, column: TableColumn, *, is_key: bool) -> str:
-        return f"try_parse_json({text})" if column.kind is dict else super().cast(text, column, is_key=is_key)
+    def cast(self, text: str, column: TableColumn) -> str:
+        return f"try_parse_json({text})" if column.kind is dict else super().cast(text, column)
 
-    def read(self, expression: str, column: TableColumn, *, is_key: bool) -> str:
+    def read(self, expression: str, column: TableColumn) -> str:
         return f"to_json({expression})" if column.kind is dict else expression
 
     def rows(self, rows: Sequence[Sequence[Any]]) -> tuple[Query, list[str]]:

@@ -15,10 +15,10 @@ class _Syntax(Syntax):
     kinds: ClassVar[Mapping[str, type]] = {r".*]|(struct|map)\(.*": dict, r"enum\(.*": str}
     cast_function = "TRY_CAST"
 
-    def cast(self, text: str, column: TableColumn, *, is_key: bool) -> str:
-        return super().cast(f"TRY_CAST({text} AS JSON)" if column.kind is dict else text, column, is_key=is_key)
+    def cast(self, text: str, column: TableColumn) -> str:
+        return super().cast(f"TRY_CAST({text} AS JSON)" if column.kind is dict else text, column)
 
-    def read(self, expression: str, column: TableColumn, *, is_key: bool) -> str:
+    def read(self, expression: str, column: TableColumn) -> str:
         return f"to_json({expression})" if column.kind is dict else expression
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from datetime import date, datetime
+from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Any, ClassVar
 from uuid import UUID
@@ -14,9 +15,11 @@ from airflow_provider_agents.databases.base import Database
 from airflow_provider_agents.databases.schema import Naive, TableColumn, TableName
 from airflow_provider_agents.databases.syntax import Syntax
 
-_KINDS = {1: int, 2: int, 3: int, 7: Naive, 8: int, 9: int, 10: date, 12: Naive, 246: Decimal}
+_TIMESTAMP = 7
+_KINDS = {1: int, 2: int, 3: int, _TIMESTAMP: datetime, 8: int, 9: int, 10: date, 12: Naive, 246: Decimal}
 # A truncated value, a wrong value (twice), a trigger's SIGNAL, bad JSON, a failed CHECK, and MariaDB's failed CHECK.
 _CODES_OF_A_ROW = (1265, 1292, 1366, 1644, 3140, 3819, 4025)
+_OFFSET = "TIMESTAMPDIFF(SECOND, CONVERT_TZ(%s, @@time_zone, '+00:00'), %s)"
 _COLUMNS = """
     SELECT column_name, column_type, is_nullable = 'YES', column_default IS NOT NULL OR extra <> ''
     FROM information_schema.columns WHERE table_name = %s AND table_schema = COALESCE(%s, DATABASE())
@@ -39,6 +42,7 @@ class _Syntax(Syntax):
     kinds: ClassVar[Mapping[str, type]] = {r"(enum|set)\(.*": str}
     stages_in_a_table = True  # CAST takes only a few types.
     counts_unchanged_rows = False
+    inexact_keys = "float"  # It is read with six digits, which do not find it again.
 
     def for_driver(self, sql: str) -> str:
         return sql.replace("\0", "%s")  # No statement has both parameters and a user's names.
@@ -48,11 +52,11 @@ class _Syntax(Syntax):
             return value.hex  # As SQLAlchemy keeps one.
         return int(value) if column.type == "bit(1)" and isinstance(value, bool) else text
 
-    def cast(self, text: str, column: TableColumn, *, is_key: bool) -> str:
-        return f"CONVERT_TZ({text}, '+00:00', @@time_zone)" if _is_an_instant(column, is_key) else text
+    def cast(self, text: str, column: TableColumn) -> str:
+        return f"CONVERT_TZ({text}, '+00:00', @@time_zone)" if column.type.startswith("timestamp") else text
 
-    def read(self, expression: str, column: TableColumn, *, is_key: bool) -> str:
-        if _is_an_instant(column, is_key):
+    def read(self, expression: str, column: TableColumn) -> str:
+        if column.type.startswith("timestamp"):
             return f"CONVERT_TZ({expression}, @@time_zone, '+00:00')"
         return f"{expression} + 0" if column.type == "bit(1)" else expression
 
@@ -82,6 +86,27 @@ class MySQL(Database):
 
         return self._connection.cursor(SSCursor if streams else Cursor)  # The connection's own may give dicts.
 
+    def select(self, sql: str, parameters: Any = None, *, batch: int) -> tuple[list[Any], Iterator[list[Any]]]:
+        columns, rows = super().select(sql, parameters, batch=batch)
+        instants = [index for index, column in enumerate(columns) if column[1] == _TIMESTAMP]
+        return columns, self._with_zones(rows, instants, batch) if instants else rows
+
+    def _with_zones(self, rows: Iterator[list[Any]], instants: list[int], batch: int) -> Iterator[list[Any]]:
+        """A TIMESTAMP comes in the session's zone and without it, and only the server knows that zone's rules."""
+        with closing(MySQL(self.conn_id, self.hook)) as other:
+            while chunk := list(itertools.islice(rows, batch)):
+                for index in instants:
+                    if timed := [row for row in chunk if isinstance(row[index], datetime)]:
+                        offsets = ", ".join([_OFFSET] * len(timed))
+                        (seconds,) = other.fetch(f"SELECT {offsets}", [row[index] for row in timed for _ in range(2)])
+                        for row, offset in zip(timed, seconds, strict=True):
+                            row[index] = row[index].replace(tzinfo=timezone(timedelta(seconds=offset)))
+                yield from chunk
+
+    def begin(self) -> None:
+        """Otherwise the key 0 would ask an AUTO_INCREMENT column for its next number."""
+        self.run("SET SESSION sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'NO_AUTO_VALUE_ON_ZERO')")
+
     def limit_time(self, seconds: float) -> None:
         ((self._id, version),) = self.fetch("SELECT CONNECTION_ID(), VERSION()")
         if "MariaDB" in version:
@@ -108,8 +133,3 @@ class MySQL(Database):
 
     def kind_of_result(self, column: Sequence[Any]) -> type | None:
         return _KINDS.get(column[1])
-
-
-def _is_an_instant(column: TableColumn, is_key: bool) -> bool:
-    """A TIMESTAMP is written and read in the session's zone. A key was read in that zone, and so needs no change."""
-    return column.type.startswith("timestamp") and not is_key

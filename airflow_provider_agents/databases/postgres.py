@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from uuid import UUID
 
 from airflow_provider_agents.databases.base import Database
+from airflow_provider_agents.databases.cells import load_json
 from airflow_provider_agents.databases.schema import Naive, TableColumn, TableName
 from airflow_provider_agents.databases.syntax import Syntax
 
@@ -35,7 +36,7 @@ class _Syntax(Syntax):
     def parameter(self, value: Any, text: str, column: TableColumn) -> Any:
         return _array_literal(value) if column.type.endswith("[]") and isinstance(value, list) else text
 
-    def read(self, expression: str, column: TableColumn, *, is_key: bool) -> str:
+    def read(self, expression: str, column: TableColumn) -> str:
         return f"CAST(to_json({expression}) AS TEXT)" if column.kind is dict else expression
 
 
@@ -45,12 +46,12 @@ class _RedshiftSyntax(_Syntax):
     kinds: ClassVar[Mapping[str, type]] = {"super": dict}
     stages_in_a_table = True  # It has no VALUES in FROM.
 
-    def cast(self, text: str, column: TableColumn, *, is_key: bool) -> str:
+    def cast(self, text: str, column: TableColumn) -> str:
         return (
             f"JSON_PARSE({text})" if column.kind is dict else f"CAST(CAST({text} AS VARCHAR(65535)) AS {column.type})"
         )
 
-    def read(self, expression: str, column: TableColumn, *, is_key: bool) -> str:
+    def read(self, expression: str, column: TableColumn) -> str:
         return f"JSON_SERIALIZE({expression})" if column.kind is dict else expression
 
 
@@ -112,17 +113,10 @@ def _read_exactly(connection: Any) -> None:
     from psycopg.types.json import set_json_loads
 
     connection.row_factory = tuple_row
-    set_json_loads(_load_json, connection)
+    set_json_loads(load_json, connection)
     for name in ("date", "timestamp", "timestamptz", "interval"):
         oid = connection.adapters.types[name].oid
         connection.adapters.register_loader(oid, _or_text(connection.adapters.get_loader(oid, 0)))
-
-
-def _load_json(text: str | bytes) -> Any:
-    def number(digits: str) -> float | Decimal:
-        return float(digits) if Decimal(repr(float(digits))) == Decimal(digits) else Decimal(digits)
-
-    return json.loads(text, parse_float=number)
 
 
 @functools.cache

@@ -37,7 +37,7 @@ class _Syntax(Syntax):
     def new_column_name(self, name: str) -> str:
         return self.fold(name)  # So that a query need not quote it.
 
-    def cast(self, text: str, column: TableColumn, *, is_key: bool) -> str:
+    def cast(self, text: str, column: TableColumn) -> str:
         if column.kind is dict:
             return f"CAST(PARSE_JSON({text}) AS {column.type})"
         if column.kind is bytes:

@@ -41,7 +41,7 @@ class _Syntax(Syntax):
         is_number = isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63)
         return value if is_number and column.kind not in (str, dict) else text
 
-    def cast(self, text: str, column: TableColumn, *, is_key: bool) -> str:
+    def cast(self, text: str, column: TableColumn) -> str:
         return text
 
     def create_stage(self, name: str, select: str, keys: Sequence[TableColumn]) -> list[str]:

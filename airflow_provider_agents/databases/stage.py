@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
@@ -56,7 +57,12 @@ class Stage:
             casts = ", ".join(self._casts([PARAMETER] * len(self._columns)))
             values = ", ".join(f"({number}, {casts})" for number in range(len(rows)))
             cells = [cell for row in sent for cell in row]
-            self._database.run(syntax.for_driver(f"INSERT INTO {STAGE} VALUES {values}"), cells)
+            try:
+                self._database.run(syntax.for_driver(f"INSERT INTO {STAGE} VALUES {values}"), cells)
+            except Exception as error:
+                if named := re.search(r"column (?:`.*`\.)?[`']c(\d+)[`']", str(error)):
+                    error.add_note(f"c{named[1]} is {self._columns[int(named[1])].name}")
+                raise
         else:
             self._rows = rows
             (source, self._parameters), (number, *texts) = syntax.rows(sent)
@@ -124,12 +130,10 @@ class Stage:
         return f"{self._table} AS d JOIN {self._source} ON {self._condition}"
 
     def _casts(self, texts: Sequence[str]) -> list[str]:
-        pairs = enumerate(zip(texts, self._columns, strict=True))
-        return [self._syntax.cast(text, column, is_key=index < self._key_count) for index, (text, column) in pairs]
+        return list(map(self._syntax.cast, texts, self._columns))
 
     def _reads(self, expressions: Sequence[str]) -> str:
-        pairs = enumerate(zip(expressions, self._columns, strict=True))
-        reads = (self._syntax.read(text, column, is_key=index < self._key_count) for index, (text, column) in pairs)
+        reads = map(self._syntax.read, expressions, self._columns)
         return ", ".join(f"{read} AS r{index}" for index, read in enumerate(reads))
 
     def _fetch(self, sql: str) -> list[Sequence[Any]]:

@@ -67,6 +67,8 @@ class Syntax:
     stages_in_a_table: ClassVar[bool] = False
     """Otherwise the rows are a subquery of each statement, which needs no further right and leaves nothing behind."""
     counts_unchanged_rows: ClassVar[bool] = True
+    inexact_keys: ClassVar[str | None] = None
+    """How the types begin that cannot be a key."""
 
     def quote(self, name: str) -> str:
         opening, closing = tuple(self.quotes)
@@ -100,11 +102,11 @@ class Syntax:
         """Return what is sent for a value. As text, it reaches any database with every digit."""
         return text
 
-    def cast(self, text: str, column: TableColumn, *, is_key: bool) -> str:
+    def cast(self, text: str, column: TableColumn) -> str:
         """Return an expression of the column's type, from one of text."""
         return f"{self.cast_function}({text} AS {column.type})"
 
-    def read(self, expression: str, column: TableColumn, *, is_key: bool) -> str:
+    def read(self, expression: str, column: TableColumn) -> str:
         """Return an expression in which a stored value reaches Python unchanged. JSON comes as text."""
         return expression
 

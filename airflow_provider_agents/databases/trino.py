@@ -26,10 +26,10 @@ class _Syntax(MergeSyntax):
     cast_function = "TRY_CAST"
     most_bytes = 2**18  # A statement may have a million characters, with each quote doubled twice.
 
-    def cast(self, text: str, column: TableColumn, *, is_key: bool) -> str:
-        return super().cast(f"json_parse({text})" if column.kind is dict else text, column, is_key=is_key)
+    def cast(self, text: str, column: TableColumn) -> str:
+        return super().cast(f"json_parse({text})" if column.kind is dict else text, column)
 
-    def read(self, expression: str, column: TableColumn, *, is_key: bool) -> str:
+    def read(self, expression: str, column: TableColumn) -> str:
         return f"json_format(CAST({expression} AS JSON))" if column.kind is dict else expression
 
 

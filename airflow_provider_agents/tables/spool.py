@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import difflib
 import hashlib
 import os
 import pickle
-import re
-import uuid
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 from airflow_provider_agents.databases.schema import Naive
 from airflow_provider_agents.errors import AgentConfigError, describe_error
 from airflow_provider_agents.journal.values import Mask
 from airflow_provider_agents.runtime.attachments import reference
 from airflow_provider_agents.runtime.inputs import read_prompt
+from airflow_provider_agents.tables.prompts import RowPrompt, column_named
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.tables.sources import Rows
-
-RowPrompt: TypeAlias = Callable[[dict[str, Any]], Any]
-
-_PLACEHOLDER = re.compile(r"\{\{.*?\}\}|\{([^{}:]+)(?::([^{}]*))?\}", re.DOTALL)  # The first form is Jinja's.
 
 
 class _Values(dict[str, Any]):
@@ -87,7 +81,7 @@ class Spool(RowFile):
         """
         if twice := [name for name in rows.columns if rows.columns.count(name) > 1]:
             raise AgentConfigError(f"{rows.origin} has two columns named {twice[0]!r}. Rename one, as with AS in SQL.")
-        key_columns = {name: _column(name, rows, "key") for name in key}
+        key_columns = {name: column_named(name, rows, "key") for name in key}
         self.key_types = {name: rows.types.get(column, str) for name, column in key_columns.items()}
         seen: set[bytes] = set()
         total = 0
@@ -111,6 +105,8 @@ class Spool(RowFile):
                     parts = [row.prompt] if isinstance(row.prompt, str) else row.prompt
                     row.prompt = [*parts, reference(rows.file_of(values))]
             except Exception as error:
+                if errors_as is None and isinstance(error, AgentConfigError):
+                    raise AgentConfigError(f"in row {row.label}, {error}") from error
                 if errors_as is None:
                     error.add_note(f"This was the prompt of row {row.label}.")
                     raise
@@ -125,54 +121,11 @@ class Spool(RowFile):
     def _learn_key_types(self, row: Row, *, is_first: bool) -> None:
         """Go by the values. A column of SQLite's can hold several types, and is then kept as text."""
         for name, value in row.key.items():
-            kind = Naive if isinstance(value, datetime) and not value.tzinfo else type(value)
+            if getattr(value, "nanosecond", 0):
+                raise AgentConfigError(f"the key {row.label} has nanoseconds, which would be lost. Use another key.")
+            kind = (datetime if value.tzinfo else Naive) if isinstance(value, datetime) else type(value)
             self.key_types[name] = kind if is_first or kind is self.key_types[name] else str
 
 
 def _hash(texts: Iterable[str]) -> bytes:
     return hashlib.blake2b(repr(list(texts)).encode(), digest_size=12).digest()
-
-
-def _column(name: str, rows: Rows, argument: str) -> str:
-    """Return a column's name as the source spells it. Some databases return every name in capitals."""
-    if name in rows.columns:
-        return name
-    for column in rows.columns:
-        if column.lower() == name.lower():
-            return column
-    raise AgentConfigError(f"{argument} names {name!r}, and {rows.origin} has only: {', '.join(rows.columns)}.")
-
-
-def _resembles_a_column(name: str, columns: Sequence[str]) -> bool:
-    """Whether a name is a column's, or is a slip for one that has spaces in it."""
-    name, lowered = name.lower(), [column.lower() for column in columns]
-    spaced = [column for column in lowered if " " in column and re.fullmatch(r"\w[\w ]*", name)]
-    return name in lowered or bool(difflib.get_close_matches(name, spaced, cutoff=0.8))
-
-
-def prompt_of_template(template: str, rows: Rows, render: Callable[[str], Any]) -> RowPrompt:
-    """Return a function that fills a template's `{column}` placeholders from a row.
-
-    The placeholders are found before Jinja runs, so that braces in what it renders, or in a row, stay text.
-    """
-    columns = rows.columns
-    fields: list[tuple[str, str]] = []
-    mark = uuid.uuid4().hex
-
-    def marked(match: re.Match[str]) -> str:
-        name = match[1] or ""
-        # Braces around anything else, such as an example of JSON, stay text. A misspelt column is an error.
-        is_one_word = re.fullmatch(r"\w[\w!-]*(:\S*)?", match[0][1:-1])
-        if not (is_one_word or _resembles_a_column(name, columns)):
-            return match[0]
-        fields.append((_column(name, rows, "row_prompt"), match[2] or ""))
-        return f"{mark}{len(fields) - 1}."
-
-    text = str(render(_PLACEHOLDER.sub(marked, template)))
-    if not (fields or rows.file_of):
-        raise AgentConfigError(f"row_prompt uses no column, so all rows would ask alike. Add {{{columns[-1]}}}, say.")
-
-    def value(row: dict[str, Any], column: str, spec: str) -> str:
-        return "" if row[column] is None else format(row[column], spec)
-
-    return lambda row: re.sub(rf"{mark}(\d+)\.", lambda match: value(row, *fields[int(match[1])]), text)

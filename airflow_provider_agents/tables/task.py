@@ -20,12 +20,13 @@ from airflow_provider_agents.storage import Location
 from airflow_provider_agents.tables.columns import Layout
 from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.progress import ProgressLogger
+from airflow_provider_agents.tables.prompts import RowPrompt, prompt_of_template
 from airflow_provider_agents.tables.row_runner import RowRunner
 from airflow_provider_agents.tables.runner import TableRunner
 from airflow_provider_agents.tables.sinks import RowSink
 from airflow_provider_agents.tables.sinks.file import FileSink
 from airflow_provider_agents.tables.sources import RowSource
-from airflow_provider_agents.tables.spool import RowFile, RowPrompt, Spool, prompt_of_template
+from airflow_provider_agents.tables.spool import RowFile, Spool
 from airflow_provider_agents.tables.tally import Tally
 from airflow_provider_agents.tables.writer import RowWriter
 

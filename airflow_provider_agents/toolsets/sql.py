@@ -180,6 +180,8 @@ class SQLToolset(DataToolset):
 
 def _readable(cell: Any) -> Any:
     """Show bytes that are no text in hexadecimal, and NaN as text, which JSON would turn into null."""
+    if isinstance(cell, Decimal):
+        return f"{cell:f}"
     if isinstance(cell, float) and not math.isfinite(cell):
         return str(Decimal(cell))
     if isinstance(cell, bytes | bytearray | memoryview):

@@ -169,6 +169,36 @@ def test_a_time_is_the_same_instant_whatever_the_servers_zone(shop):
     assert shop("SELECT UNIX_TIMESTAMP(result) FROM labels ORDER BY id") == expected
 
 
+@pytest.mark.only("mysql")
+def test_a_timestamp_key_finds_its_instant_here_and_in_another_database(shop, new_db):
+    shop("CREATE TABLE ev (ts TIMESTAMP NULL, result TEXT)", "INSERT INTO ev (ts) VALUES (FROM_UNIXTIME(1767241800))")
+    other = new_db("postgres", "other")
+    other("CREATE TABLE ev (ts TIMESTAMPTZ, result TEXT)", "INSERT INTO ev VALUES (to_timestamp(1767241800))")
+    for conn_id, db in (("db", shop), ("other", other)):
+        label(
+            shop, "a", sql="SELECT ts FROM ev", key="ts", row_prompt="{ts}", output_table="ev", output_conn_id=conn_id
+        )
+        assert db("SELECT result FROM ev") == [("a",)]
+
+
+@pytest.mark.only("mysql")
+def test_the_key_zero_is_not_renumbered_and_a_float_key_is_refused(shop):
+    shop("CREATE TABLE labels (id INT PRIMARY KEY AUTO_INCREMENT, result TEXT)", "INSERT INTO notes VALUES (0, '0')")
+    label(shop, lambda turn: turn.prompt)
+    assert shop("SELECT * FROM labels ORDER BY id") == [(n, str(n)) for n in range(4)]
+    shop("ALTER TABLE labels MODIFY id FLOAT")
+    with pytest.raises(AirflowFailException, match="too inexact for a key"):
+        label(shop, "a")
+
+
+@pytest.mark.only("postgres", "mysql")
+def test_an_error_names_the_column_and_is_cut_to_fit_its_own(shop):
+    shop("CREATE TABLE labels (id INTEGER, result VARCHAR(3), row_error VARCHAR(20))")
+    assert label(shop, by_prompt("a", "é" * 99, "c"), on_row_error="record")["errors"] == 1
+    with pytest.raises(Exception, match=r"the result: .*\bresult\b"):
+        label(shop, "abcd")
+
+
 @pytest.mark.only("postgres", "duckdb")
 def test_a_list_goes_into_an_array_and_a_short_float_into_four_bytes(shop):
     class Output(BaseModel):

@@ -210,3 +210,12 @@ def test_a_hidden_folder_is_read_only_if_the_pattern_names_it(table, tmp_path):
     files = {"a.csv": "id,body\n1,a\n", "_temporary/b.csv": "id,body\n2,b\n"}
     assert written(run_task(table(files, source=f"{tmp_path}/in/**/*.csv"), echo())) == [("1", "a")]
     assert written(run_task(table(files, source=f"{tmp_path}/in/_temporary/*"), echo())) == [("2", "b")]
+
+
+def test_values_reach_the_prompt_as_the_file_spells_them(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 1, "n": 12345678901234567890.123, "o": {"é": [true, null]}, "e": null}')
+    given = {"task_id": "t", "source": f"{tmp_path}/a.jsonl", "key": "id", "output_path": f"{tmp_path}/b.jsonl"}
+    run_task(AgentTableOperator(row_prompt="{n} {o}", **given), model := ScriptedModel("a"))
+    assert model.requests[0].prompt == '12345678901234567890.123 {"é": [true, null]}'
+    with pytest.raises(AirflowFailException, match="in row id=1, the prompt is empty"):
+        run_task(AgentTableOperator(row_prompt="{e}", **given), model)

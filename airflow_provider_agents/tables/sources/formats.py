@@ -5,10 +5,10 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, TypeAlias
 
+from airflow_provider_agents.databases.cells import load_json
 from airflow_provider_agents.errors import AgentConfigError
 
 Table: TypeAlias = tuple[list[str], Iterator[Sequence[Any]]]
@@ -94,7 +94,7 @@ def _records(file: IO[bytes]) -> Iterator[dict[str, Any]]:
         if not line.strip():
             continue
         try:
-            record = json.loads(line)
+            record = load_json(line)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
             raise BadFile(f"has no JSON on line {number}: {cause}. Write one object on each line.") from None

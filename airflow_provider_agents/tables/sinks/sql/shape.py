@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from decimal import Decimal
@@ -27,7 +28,7 @@ _KINDS: dict[type, tuple[str, tuple[type, ...]]] = {
     bytes: ("bytes", (bytes,)),
     dict: ("JSON", (dict, str)),
 }
-_ERROR_CHARS = 2000
+_ERROR_BYTES = 2000
 
 
 class Shape:
@@ -35,6 +36,7 @@ class Shape:
 
     def __init__(self, key_types: Mapping[str, type], layout: Layout, record_errors: bool) -> None:
         self._layout = layout
+        self._error_bytes = _ERROR_BYTES
         self.keys = list(key_types)
         self.record_errors = record_errors
         self.columns = {name: Column(kind if kind in _KINDS else str) for name, kind in key_types.items()}
@@ -42,7 +44,10 @@ class Shape:
         self.columns |= {ERROR: Column(str, True)} if record_errors else {}
 
     def values(self, row: Row) -> dict[str, Any]:
-        return {**self._layout.values(row), ERROR: row.error and row.error.replace("\0", "")[:_ERROR_CHARS]}
+        return {**self._layout.values(row), ERROR: row.error and self._clipped(row.error)}
+
+    def _clipped(self, error: str) -> str:
+        return error.replace("\0", "").encode(errors="replace")[: self._error_bytes].decode(errors="ignore")
 
     def match(self, table: str, existing: Sequence[TableColumn]) -> dict[str, TableColumn]:
         """Return the table's column for each name, or refuse the table. Its `row_error` is used if it has one."""
@@ -59,6 +64,8 @@ class Shape:
                 problems.append(f"{name} must allow NULL")
         if problems:
             refuse(table, "; ".join(problems))
+        if ERROR in found and (size := re.search(r"\((\d+)\)", found[ERROR].type)):
+            self._error_bytes = min(int(size[1]), _ERROR_BYTES)
         return found
 
     def _is_lax_key(self, name: str, column: TableColumn) -> bool:

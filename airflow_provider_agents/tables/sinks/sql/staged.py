@@ -45,6 +45,9 @@ class StagedSink(RowSink):
         existing = self._describe_or_create(database)
         self._columns = shape.match(name, existing)
         self._keys = [self._columns[key] for key in shape.keys]
+        for key in self._keys:
+            if (inexact := database.syntax.inexact_keys) and key.type.startswith(inexact):
+                refuse(name, f"{key.name} is {key.shown_type}, which is too inexact for a key")
         self._is_json = {name for name, column in shape.columns.items() if column.kind is dict}
         self._with_errors: set[int] = set()
         """The positions of the rows that have one in the table."""
