@@ -63,6 +63,10 @@ class Suspend(Exception):
         self.wake_at = wake_at
 
 
+class Queued(Suspend):
+    """A signal that a row's next request is to go in a batch. It stops that row, while the others go on."""
+
+
 def summarize_error(error: BaseException) -> str:
     """Describe an error in one line, and without the input that pydantic would quote."""
     if not isinstance(error, ValidationError):

@@ -57,6 +57,23 @@ def make_folder(store: ObjectStoragePath, path: str) -> None:
         filesystem(store).makedirs(path, exist_ok=True)
 
 
+def write_whole(folder: ObjectStoragePath, name: str, data: bytes | bytearray) -> None:
+    """Write a file that others may not read, and that a reader sees whole or not at all."""
+    path = f"{folder.path}/{name}"
+    if not is_local(folder):
+        filesystem(folder).pipe_file(path, bytes(data))
+        return
+    with open(partial := f"{path}.{uuid.uuid4().hex}", "wb", opener=_private) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(partial, path)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o660)
+
+
 def remove_folder(folder: ObjectStoragePath) -> None:
     fs = filesystem(folder)
     with suppress(FileNotFoundError):

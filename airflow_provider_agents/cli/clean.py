@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -20,17 +22,21 @@ from airflow_provider_agents.journal.store import HEAD, PREFIX
 from airflow_provider_agents.sandbox.checkpoints import store as checkpoints
 from airflow_provider_agents.sandbox.registry import KEY, Sandboxes, SandboxRecord
 from airflow_provider_agents.storage import remove_folder
+from airflow_provider_agents.tables.batches import records as batches
+from airflow_provider_agents.tables.reuse import store as reuse
 
 Leftover: TypeAlias = tuple[str, Callable[[], None]]
 
 _LIVE = ("running", "restarting")
+_LONGEST_RUN = timedelta(days=2).total_seconds()
+_KEPT_UNUSED = timedelta(days=30).total_seconds()
 
 
 @suppress_logs_and_warning
 @action_cli  # type: ignore[untyped-decorator]
 def clean(args: Namespace) -> None:
     found = failed = 0
-    for find in (_sandboxes, _checkpoints):
+    for find in (_sandboxes, _checkpoints, _batches, _reused_results):
         for what, remove in find():
             found += 1
             try:
@@ -77,3 +83,33 @@ def _checkpoints() -> Iterator[Leftover]:
             ended = state in ("success", "failed") and not owner["durable"]
             if state not in _LIVE and (head is None or head.id != owner["journal"] or head.is_obsolete or ended):
                 yield f"the checkpoints of {address.title(ti)}", functools.partial(remove_folder, folder)
+
+
+def _batches() -> Iterator[Leftover]:
+    """A task that a person ends while it is deferred never runs again to cancel its own."""
+    for ti in database.tasks_with(PREFIX + batches.KEY):
+        stored = database.StoredState(ti).get(PREFIX + batches.KEY)
+        if stored is not None and database.state_of(ti) in ("failed", "success", "skipped"):
+            for submission in unseal(batches.Records, stored, batches.NAME).open:
+                if submission.batch and asyncio.run(submission.is_running()):
+                    yield (
+                        f"the batch {submission.batch.id} of {address.title(ti)}",
+                        functools.partial(_cancel, submission),
+                    )
+
+
+def _cancel(submission: batches.Submission) -> None:
+    asyncio.run(submission.model().batch_cancel(submission.batch))
+
+
+def _reused_results() -> Iterator[Leftover]:
+    """Those that have all expired, and those of an agent that has been edited or a task that is gone."""
+    found = list(reuse.folders())
+    for folder, about in found:
+        task = {name: about[name] for name in ("dag_id", "task_id")}
+        idle = time.time() - about["used_at"]
+        has_expired = bool(about["seconds"]) and idle > about["seconds"] + _LONGEST_RUN
+        is_replaced = any(task.items() <= other.items() and other["used_at"] > about["used_at"] for _, other in found)
+        if has_expired or (idle > _KEPT_UNUSED and (is_replaced or not database.task_instances(**task))):
+            what = f"the results that {about['dag_id']}.{about['task_id']} no longer reuses"
+            yield what, functools.partial(remove_folder, folder)

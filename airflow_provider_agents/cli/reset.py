@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from argparse import Namespace
 
 from airflow.utils.cli import action_cli, suppress_logs_and_warning
@@ -9,6 +10,7 @@ from airflow.utils.cli import action_cli, suppress_logs_and_warning
 from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.journal.journal import mark_reset
+from airflow_provider_agents.tables.batches.records import cancel_open_batches
 
 
 @suppress_logs_and_warning
@@ -18,6 +20,8 @@ def reset(args: Namespace) -> None:
         raise SystemExit("There is no such task instance. Check the ids, and give --map-index for a mapped task.")
     if ti.state in ("running", "restarting"):
         raise SystemExit(f"{address.title(ti)} is running. Wait until it ends, or mark it as failed first.")
+    for report in asyncio.run(cancel_open_batches(database.StoredState(ti))):
+        print(report)
     if not mark_reset(database.StoredState(ti)):
         print(f"{address.title(ti)} has no journal, so its next try starts afresh anyway.")
         return

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import pkgutil
-from typing import TYPE_CHECKING, Any
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.sdk import BaseHook
 
-from airflow_provider_agents.errors import AgentConfigError, SourceError
+from airflow_provider_agents.errors import AgentConfigError, JournalError, SourceError
 
 if TYPE_CHECKING:
     from airflow_provider_agents.databases.base import Database
 
+T = TypeVar("T")
+
+_CONFLICT = re.compile(
+    r"deadlock|is locked|set lock|lock wait|concurrent|serializ(e access|able isolation)"
+    r"|conflict on|write-write|_CONFLICT",
+    re.I,
+)
 # By name, so that a parse imports none of them.
 _BY_CONN_TYPE = {
     "databricks": "databricks:Databricks",
@@ -41,6 +52,18 @@ def connect(conn_id: str) -> Database:
         raise
     except Exception as error:
         raise SourceError(f"Could not connect to {conn_id!r}: {error}") from error
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Do work that is safe to repeat, and again for about a minute while another task's lock or write is in its way."""
+    for pause in (0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 15, 15):
+        try:
+            return work()
+        except Exception as error:
+            if isinstance(error, AgentConfigError | JournalError) or not _CONFLICT.search(str(error)):
+                raise
+        time.sleep(pause * random.uniform(0.5, 1.5))
+    return work()
 
 
 def _sql_hook(conn_id: str) -> Any:

@@ -65,6 +65,8 @@ class RunView(BaseModel):
     replayed: Spend = Spend()
     """The steps of earlier tries that the last one did not have to run."""
     progress: Progress | None = None
+    reused_rows: int = 0
+    reuse_saved: Usage = Usage()
     question: Question | None = None
     changes: str = ""
     """How the output under review differs from the one before."""
@@ -170,6 +172,8 @@ class _ViewBuilder:
             batch = Batch.model_validate(last[-1].data)
             run.by_agent = {n: Spend(usage=u, seconds=batch.seconds.get(n, 0)) for n, u in batch.usage.items()}
             run.progress = None if run.result else batch.progress
+            run.reused_rows = batch.progress.reused
+            run.reuse_saved = batch.progress.saved
         span = range(first, end)[self._page(end - first, _BATCHES_PER_PAGE, page)]
         result = run.result
         batches = (entry for entry in self._entries(span.start, span.stop) if entry.kind == "rows")

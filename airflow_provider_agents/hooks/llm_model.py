@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 import functools
 import random
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar, cast
@@ -17,6 +18,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.usage import RequestUsage
 
 from airflow_provider_agents.hooks.llm_extras import Extras
+from airflow_provider_agents.hooks.pace import Backoff
 
 T = TypeVar("T")
 
@@ -37,8 +39,11 @@ class ConnectionModel(WrapperModel):
         super().__init__(wrapped)
         self.fallback_note = ""
         """What to log when a request has failed for good."""
+        self.backoff: Backoff | None = None
+        """If set, a rate limit slows all requests down, and uses up none of their retries."""
         self._extras = extras
         self._log = log
+        self._next_warning = 0.0
 
     async def request(
         self,
@@ -87,17 +92,35 @@ class ConnectionModel(WrapperModel):
         settings, most_retries = self._settings_for(given or {})
         retries = 0
         while True:
+            if self.backoff:
+                await self.backoff.wait()
+            sent_at = time.monotonic()
             try:
-                return await send(settings)
+                result = await send(settings)
             except ModelAPIError as error:
+                if self.backoff and isinstance(error, ModelRateLimitError):
+                    if not self.backoff.note_refusal(sent_at, error.retry_after):
+                        raise
+                    self._warn_of_rate_limit()
+                    await self.backoff.stated.wait()
+                    continue
                 cause = f"HTTP {error.status_code}" if isinstance(error, ModelHTTPError) else type(error).__name__
                 if retries >= most_retries or (seconds := seconds_to_wait(error, retries)) is None:
                     if self.fallback_note:
                         self._log.warning("%s failed with %s. %s", self.model_id, cause, self.fallback_note)
                     raise
+            else:
+                if self.backoff:
+                    self.backoff.note_answer()
+                return result
             self._log.warning("%s failed with %s. Asking again in %.1f s.", self.model_id, cause, seconds)
             await asyncio.sleep(seconds)
             retries += 1
+
+    def _warn_of_rate_limit(self) -> None:
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + 60
+            self._log.warning("%s is at its rate limit, so the task slows down.", self.model_id)
 
     def _settings_for(self, given: ModelSettings) -> tuple[ModelSettings, int]:
         """Return the settings of one attempt, and how many retries there may be. The task's own settings win."""

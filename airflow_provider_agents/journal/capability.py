@@ -7,11 +7,10 @@ tests/journal/test_conformance.py and the tests of edits in test_replay.py.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_ai import ModelResponse, RunContext, RunUsage, ToolCallPart, ToolDefinition, UserPromptPart
+from pydantic_ai import RunContext, RunUsage, ToolCallPart, ToolDefinition
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import (
     AbstractCapability,
@@ -38,10 +37,11 @@ from airflow_provider_agents.journal import recovery
 from airflow_provider_agents.journal.calls import Call, signature_of
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.journal.fingerprint import Fingerprinter, argument_digest, target_of
+from airflow_provider_agents.journal.replies import fill_reply, usage_of
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.tool_step import ConfirmApproved, ToolStep, running_step
 from airflow_provider_agents.journal.toolset import RecordedToolset
-from airflow_provider_agents.journal.values import clip, digest, masked, without_zeros
+from airflow_provider_agents.journal.values import digest, masked
 
 _ID = "airflow_journal"
 _TOOL_CALL = CapabilityOperationId(_ID, operation="tool")
@@ -166,23 +166,15 @@ class _Backend(JournalCallableOperationBackend[None]):
         _, messages, settings, parameters, ctx = cache_key
 
         async def request(entry: Entry) -> dict[str, Any]:
-            entry.data = await body()
-            reply = entry.reply
-            _make_call_ids_unique(reply["parts"])
-            entry.usage = _priced(reply)
-            reply["usage"] = without_zeros(reply["usage"])
-            for fields in (reply, *reply["parts"]):
-                _drop_unset(fields)
-            if prompts := [part.content for part in messages[-1].parts if isinstance(part, UserPromptPart)]:
-                entry.shown = {"Prompt": clip("\n".join(map(_text, prompts)))}
-            said = [part["content"] for part in reply["parts"] if part["part_kind"] == "text"]
-            return {"text": "\n".join(said)} if said else {}
+            return fill_reply(entry, await body(), messages)
 
         await scope.record_other_usage(ctx.usage)
         if not scope.turn:
             targets = {target for tool in parameters.function_tools for target in target_of(tool).values()}
             scope.result_terms["tools' targets"] = digest(sorted(targets), length=8)
         fingerprint = self.fingerprinter.of(messages, settings, parameters, first=not scope.turn)
+        if scope.on_first_request:
+            scope.on_first_request(fingerprint, messages, settings, parameters, ctx)
         again = recovery.second_request(scope, request)
         return await scope.model_request(fingerprint, again or request, ask_again=again is not None)
 
@@ -194,7 +186,7 @@ class _Backend(JournalCallableOperationBackend[None]):
         async def operate(entry: Entry) -> dict[str, Any]:
             entry.data = await body()
             if isinstance(kind, ModelCompactMessagesId):
-                entry.usage = _priced(entry.reply)
+                entry.usage = usage_of(entry.reply)
             elif isinstance(kind, CapabilityOperationId) and "usage_delta" in entry.data:
                 spent: RunUsage = JSON_CODEC.load(RunUsage, entry.data["usage_delta"])
                 entry.usage = Usage.of(spent, requests=spent.requests) if spent.has_values() else None
@@ -210,33 +202,3 @@ def _tool_step() -> ToolStep:
     step = running_step.get()
     assert step, "RecordedToolset sets it before it starts the operation."
     return step
-
-
-def _text(prompt: Any) -> str:
-    parts = [prompt] if isinstance(prompt, str) else prompt
-    return "\n".join(part if isinstance(part, str) else f"({type(part).__name__})" for part in parts)
-
-
-def _make_call_ids_unique(parts: list[dict[str, Any]]) -> None:
-    """Tell apart calls that the model gave one id."""
-    ids = set()
-    for position, part in enumerate(parts):
-        if part["part_kind"] == "tool-call":
-            if part["tool_call_id"] in ids:
-                part["tool_call_id"] += f"_{position}"
-            ids.add(part["tool_call_id"])
-
-
-def _drop_unset(fields: dict[str, Any]) -> None:
-    for name in [name for name, value in fields.items() if value is None and name != "content"]:
-        del fields[name]
-
-
-def _priced(reply: dict[str, Any]) -> Usage:
-    """Record the price with the reply, so that a replay reports what was paid."""
-    response: ModelResponse = JSON_CODEC.load(ModelResponse, reply)
-    if response.usage.cost is None and response.model_name:
-        with suppress(LookupError, ValueError):
-            response.usage.cost = response.cost().total_price
-            reply["usage"]["cost"] = str(response.usage.cost)
-    return Usage.of(response.usage, requests=1)

@@ -40,7 +40,7 @@ class Fingerprinter:
         *,
         first: bool,
     ) -> dict[str, str]:
-        fresh = list(itertools.takewhile(lambda message: isinstance(message, ModelRequest), reversed(messages)))
+        fresh = _fresh(messages)
         parts: dict[str, Any] = {
             "system prompt": [part.content for part in request.instruction_parts or ()],
             "settings": sorted(item for item in (settings or {}).items() if item[0] not in _TRANSPORT_SETTINGS),
@@ -52,6 +52,11 @@ class Fingerprinter:
             self._tools = request.function_tools, digest(_shown(request.function_tools))
         parts["tools"] = self._tools[1], request.native_tools
         return {"model": self._model} | {name: digest(value, length=8) for name, value in parts.items()}
+
+
+def prompt_digest(messages: Sequence[ModelMessage]) -> str:
+    """Return the part `prompt` of a first request's fingerprint."""
+    return digest(_content(_fresh(messages)), length=8)
 
 
 def differences(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
@@ -74,6 +79,10 @@ def target_of(tool: ToolDefinition) -> dict[str, str]:
 def argument_digest(value: Any) -> str:
     """Hash the arguments of a capability's own operation, without the parts that differ on every try."""
     return digest(_timeless(value))
+
+
+def _fresh(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
+    return list(itertools.takewhile(lambda message: isinstance(message, ModelRequest), reversed(messages)))
 
 
 def _shown(tools: Sequence[ToolDefinition]) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal, Protocol, TypeAlias
@@ -22,6 +23,10 @@ from airflow_provider_agents.journal.log import StepLog
 OnDivergence: TypeAlias = Literal["rerun", "fail"]
 Work: TypeAlias = Callable[[Entry], Awaitable[dict[str, Any]]]
 """Does a step, fills in its entry, and returns the details for the observer."""
+
+
+running_request: ContextVar[tuple[Scope, Entry] | None] = ContextVar("running_request", default=None)
+"""The model step that is under way, for a model that needs to know whose request it has."""
 
 
 class StepObserver(Protocol):
@@ -64,6 +69,8 @@ class Scope:
     def __post_init__(self) -> None:
         self.turn = 0
         """How many model replies the agent has had."""
+        self.on_first_request: Callable[..., None] | None = None
+        """Is given its fingerprint, messages, settings, parameters and run context."""
         self.request_failed = False
         """Whether the last model request raised, or was cancelled."""
         self.calls = CallNamer(self.journal.head.id + self.path)
@@ -188,6 +195,7 @@ class Scope:
 
     async def _run(self, step: Entry, work: Work) -> dict[str, Any]:
         started = time.monotonic()
+        token = running_request.set((self, step) if step.kind == "model" else None)
         try:
             return await work(step)
         except Exception as error:
@@ -195,6 +203,7 @@ class Scope:
             self.observer.raised(step, error)
             raise
         finally:
+            running_request.reset(token)
             step.seconds = round(time.monotonic() - started, 3)
             record_durable_unit(executed=True)
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import os
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
 from airflow.sdk import Context, ObjectStoragePath
+from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 
 from airflow_provider_agents.compat.parsing import unwrap
-from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.errors import AgentConfigError, JournalError
 from airflow_provider_agents.hitl.questions import Reply
 from airflow_provider_agents.journal.budget import may_be_unset
 from airflow_provider_agents.operators import outputs
@@ -20,18 +24,18 @@ from airflow_provider_agents.operators.agent import AgentOperator
 from airflow_provider_agents.operators.base import BaseAgentOperator
 from airflow_provider_agents.operators.rendering import render_copy
 from airflow_provider_agents.operators.spec import build_spec
-from airflow_provider_agents.runtime.inputs import PinnedInputs
+from airflow_provider_agents.runtime.inputs import PinnedInputs, template_key
 from airflow_provider_agents.runtime.spec import RunResult
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.storage import Location
 from airflow_provider_agents.tables.columns import layout_of
 from airflow_provider_agents.tables.feedback import describe_feedback_loop, refuse_output_in_source
 from airflow_provider_agents.tables.journal import TableJournal
+from airflow_provider_agents.tables.shards import Shard
 from airflow_provider_agents.tables.sinks.file import require_format
 from airflow_provider_agents.tables.sources import RowSource
 from airflow_provider_agents.tables.sources.files import EachFile, FileList, FileRows
 from airflow_provider_agents.tables.sources.sql import SQLSource
-from airflow_provider_agents.tables.task import TableSpec, run_table
 from airflow_provider_agents.validation.arguments import check_arguments
 
 
@@ -58,6 +62,14 @@ class AgentTableOperator(BaseAgentOperator):
         (templated), or `EachFile(glob)`.
     :param output_path: In place of `output_table`: a `.parquet` or `.jsonl` file, which is replaced (templated).
     :param storage_conn_id: The connection for a `source` or `output_path` whose URL names none (templated).
+    :param reuse: Ask once for each distinct request, within a run and across this task's runs. A `timedelta` says
+        for how long a result may be reused.
+    :param batch: Send the requests through the provider's batch API, and free the worker meanwhile. It makes the
+        task durable.
+    :param sample: Run only this many rows, write nothing, and return a `forecast` for the whole input.
+    :param shard: `(index, count)`, to take one of `count` shares of the rows, the rates and the limits (templated).
+    :param requests_per_minute: The most model requests in a minute, spread evenly.
+    :param tokens_per_minute: The same for their tokens, in and out.
     """
 
     template_fields: Sequence[str] = (
@@ -68,6 +80,7 @@ class AgentTableOperator(BaseAgentOperator):
         "output_conn_id",
         "output_path",
         "storage_conn_id",
+        "shard",
         *BaseAgentOperator.template_fields,
     )
     shallow_copy_attrs: Sequence[str] = (*BaseAgentOperator.shallow_copy_attrs, "source")
@@ -91,6 +104,12 @@ class AgentTableOperator(BaseAgentOperator):
         source: Location | EachFile | RowSource | None = None,
         output_path: Location | None = None,
         storage_conn_id: str | None = None,
+        reuse: bool | timedelta = False,
+        batch: bool = False,
+        sample: int | None = None,
+        shard: Sequence[int] | None = None,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
         **kwargs: Any,
     ) -> None:
         if "prompt" in kwargs:
@@ -115,11 +134,48 @@ class AgentTableOperator(BaseAgentOperator):
         self.concurrency = concurrency
         self.on_row_error = on_row_error
         self.max_error_rate = max_error_rate
+        self.reuse = reuse
+        self.batch = batch
+        self.sample = sample
+        self.shard = shard
+        self.requests_per_minute = requests_per_minute
+        self.tokens_per_minute = tokens_per_minute
+        if batch is True:
+            kwargs["durable"] = True
         super().__init__(**kwargs)
+
+    def execute(self, context: Context) -> Any:
+        with self._cancelling_batches(context):
+            return super().execute(context)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        with self._cancelling_batches(context):  # A deferral that timed out fails here, and calls no method of ours.
+            return super().resume_execution(next_method, next_kwargs, context)
+
+    @contextmanager
+    def _cancelling_batches(self, context: Context) -> Iterator[None]:
+        """Cancel the open batches if the task fails for good. A journal's error may mean that a newer try has them."""
+        try:
+            yield
+        except (Exception, AirflowFailException, AirflowTaskTimeout) as error:
+            ti = context["ti"]
+            is_last_try = ti.try_number > max(ti.max_tries, self.retries or 0) and not isinstance(error, JournalError)
+            if self.batch and (isinstance(error, AirflowFailException) or is_last_try):
+                from airflow_provider_agents.tables.batches.records import cancel_open_batches
+
+                with suppress(Exception):
+                    for report in asyncio.run(cancel_open_batches(context["task_state_store"])):
+                        self.log.warning("%s", report)
+            raise
 
     @classmethod
     def _check(cls, task: Any, arguments: Mapping[str, Any]) -> list[tuple[Any, str]]:
+        arguments = {**arguments, "durable": True} if arguments.get("batch") is True else arguments
         nodes = check_arguments(arguments, is_table=True)
+        if isinstance(shard := arguments.get("shard"), int) or (
+            isinstance(shard, tuple | list) and all(isinstance(part, int | float) for part in shard)
+        ):
+            Shard.of(shard)
         _check_for_feedback(arguments)
         if isinstance(path := arguments.get("output_path"), str) and "{" not in path:
             require_format(path)
@@ -129,6 +185,9 @@ class AgentTableOperator(BaseAgentOperator):
     def _prepare_run(
         self, context: Context, pinned: PinnedInputs, reply: Reply | None, journal: Any, logger: StepLogger
     ) -> Coroutine[Any, Any, RunResult]:
+        from airflow_provider_agents.tables.spec import TableSpec  # A parse has no use for these.
+        from airflow_provider_agents.tables.task import run_table
+
         # pydantic-ai's default limit of 50 requests is meant for one run, and not for all rows together.
         spec = build_spec(self, context, pinned, reply, journal.mask, default_requests=None)
         if may_be_unset(self.usage_limits):
@@ -136,27 +195,37 @@ class AgentTableOperator(BaseAgentOperator):
                 "usage_limits has request_limit=50, which is taken for pydantic-ai's default and limits each row. To "
                 "limit the whole task to 50 requests, give the limits as a dict."
             )
-        spec = replace(spec, encode=functools.partial(outputs.as_json, by_alias=False))
+        shard = Shard() if self.shard is None else Shard.of(self.shard)
+        spec = replace(
+            spec, encode=functools.partial(outputs.as_json, by_alias=False), limits=shard.limits(spec.limits)
+        )
         if fault := _check_for_feedback(vars(self)):  # Again, now that the templates are rendered.
             logger.warning("This task is not safe to run twice: %s", fault)
         render = functools.partial(self.render_template, context=context)
         to_file = self.output_path is not None
+        path = self.output_path if self.output_path is None or self.shard is None else shard.part_of(self.output_path)
         table = TableSpec(
-            source=self._source(render),
+            source=self._source(render, path),
             key=_names(self.key),
             row_prompt=self.row_prompt,
-            render=render,
+            render=lambda text: pinned.get(f"row_prompt:{template_key(text)}", text, lambda: render(text)),
             output_conn_id=self.storage_conn_id if to_file else self.output_conn_id or self.conn_id,
             output_table=self.output_table,
-            output_path=self.output_path,
+            output_path=path,
             layout=layout_of(self.output_type, _names(self.key)),
             concurrency=self.concurrency,
             record_errors=self.on_row_error == "record",
             max_error_rate=self.max_error_rate,
+            reuse=self.reuse,
+            batch=(self.llm_conn_id, self.model_id) if self.batch else None,
+            sample=self.sample,
+            shard=shard,
+            requests_per_minute=shard.rate(self.requests_per_minute),
+            tokens_per_minute=shard.rate(self.tokens_per_minute),
         )
         return run_table(spec, table, journal, logger)
 
-    def _source(self, render: Callable[[Any], Any]) -> RowSource:
+    def _source(self, render: Callable[[Any], Any], output: Location | None) -> RowSource:
         if self.source is None:
             return SQLSource(str(self.conn_id), str(self.sql), self.parameters)
         source = render_copy(self.source, render)
@@ -165,8 +234,8 @@ class AgentTableOperator(BaseAgentOperator):
         pattern = source.glob if isinstance(source, EachFile) else source
         if not (pattern and isinstance(pattern, str | os.PathLike | ObjectStoragePath)):
             raise AgentConfigError(f"source must be one path or glob, and it is {pattern!r}.")
-        if self.output_path is not None:
-            refuse_output_in_source(pattern, self.output_path, self.storage_conn_id)
+        if output is not None:
+            refuse_output_in_source(pattern, output, self.storage_conn_id)
         if isinstance(source, EachFile):
             return FileList(pattern, self.storage_conn_id)
         return FileRows(pattern, self.storage_conn_id, _names(self.key))

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_ai import Agent
 from pydantic_ai.models import Model
 
+from airflow_provider_agents.journal.entries import ROOT_AGENT
 from airflow_provider_agents.journal.values import masked
 from airflow_provider_agents.runtime.capability import AirflowCapability
 from airflow_provider_agents.runtime.spec import RunSpec
@@ -53,7 +54,8 @@ def _agent(
 ) -> Agent[Any, Any]:
     settings = params.get("model_settings") or {}
     if not callable(settings):
-        settings = {"cache": True, **settings}
+        is_child = node.scope.agent != ROOT_AGENT
+        settings = {"cache": spec.caches_conversation or is_child or {"messages": False}, **settings}
     if node.plan.subagents:
         toolsets = [*toolsets, DelegationToolset(node, lambda: RunState.current().node)]
     return Agent(

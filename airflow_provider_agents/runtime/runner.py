@@ -13,7 +13,7 @@ from pydantic_ai import Agent, AgentRunResult, RunUsage, UsageLimitExceeded
 from pydantic_ai.durable_exec import replay_scope
 from pydantic_core import from_json, to_json
 
-from airflow_provider_agents.errors import Rewound, Suspend
+from airflow_provider_agents.errors import Queued, Rewound, Suspend
 from airflow_provider_agents.hitl.coordinator import HITLCoordinator
 from airflow_provider_agents.hitl.mailbox import Mailbox
 from airflow_provider_agents.journal import recovery
@@ -57,14 +57,14 @@ class TaskServices:
 
 @contextmanager
 def task_services(
-    spec: RunSpec, journal: Journal, logger: StepLogger, concurrency: int | None = None
+    spec: RunSpec, journal: Journal, logger: StepLogger, budget: Budget | None = None
 ) -> Iterator[TaskServices]:
     nodes = walk({**spec.live, "capabilities": spec.capabilities, "agent_params": spec.agent_params})
     deps = spec.agent_params.get("deps")
     deps_now = hash_of(deps)
     # `airflow dags test` runs every try in one process, where the last try's changes to `deps` are still there.
     deps_declared = journal.head.mutated_deps.get(deps_now, deps_now)
-    budget = Budget(journal, spec.limits, concurrency)
+    budget = budget or Budget(journal, spec.limits)
     will_replay = journal.attempt.expects_replay
     try:
         yield TaskServices(
@@ -121,6 +121,19 @@ async def _run_once(
     return result
 
 
+def root_scope(spec: RunSpec, journal: StepLog, logger: StepLogger, services: TaskServices, path: str) -> Scope:
+    return Scope(
+        journal,
+        logger,
+        services.budget,
+        spec.on_divergence,
+        path,
+        declaration=services.terms.declaration,
+        run_terms=services.terms.of_run,
+        result_terms=dict(services.terms.of_result),
+    )
+
+
 class AgentRunner:
     """One run of a root agent on one prompt, with its children, its sandboxes and its questions for people.
 
@@ -132,16 +145,7 @@ class AgentRunner:
     ) -> None:
         self.spec = spec
         self.journal = journal
-        self.scope = Scope(
-            journal,
-            logger,
-            services.budget,
-            spec.on_divergence,
-            path,
-            declaration=services.terms.declaration,
-            run_terms=services.terms.of_run,
-            result_terms=dict(services.terms.of_result),
-        )
+        self.scope = root_scope(spec, journal, logger, services, path)
         self.was_finished = False
         """Whether `run` returned the result that an earlier try recorded."""
         flags = {"durable": journal.attempt.durable, "enable_hitl_review": spec.review_rounds}
@@ -178,6 +182,9 @@ class AgentRunner:
             self.scope.observer.replayed(finished.result)
             self.was_finished = True
             return RunResult.model_validate(finished.result.data)
+        except Queued:
+            journal.raise_fault()
+            raise
         except Suspend as suspend:
             journal.raise_fault()
             question = await self.hitl.next_question(self.team.gave_up)

@@ -15,6 +15,14 @@ _TITLE_CHARS = 160
 _BODY_CHARS = 2000
 
 
+class _OnlyWarnings:
+    def __init__(self, log: Logger) -> None:
+        self.warning = log.warning
+
+    def info(self, message: str, /, *args: Any) -> None:
+        pass
+
+
 class StepLogger:
     """A `StepObserver` that writes each step to the task's log, and counts them.
 
@@ -33,6 +41,13 @@ class StepLogger:
 
     def warning(self, message: str, /, *args: Any) -> None:
         self.log.warning(message, *args)
+
+    def show(self, title: str, value: Any) -> None:
+        self.log.info("%s: %s", self._one_line(title), self._inert(value, _BODY_CHARS))
+
+    def quiet(self) -> Logger:
+        """Return a logger that passes on only warnings."""
+        return _OnlyWarnings(self.log)
 
     def started(self, label: str, args: Any) -> None:
         self.log.info("Running %s: %s", label, self._one_line(args))

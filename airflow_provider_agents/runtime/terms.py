@@ -144,7 +144,7 @@ def _declaration(spec: RunSpec, nodes: list[Any]) -> list[Any]:
     functions = [Tool(tool) for tool in params.get("tools") or () if not isinstance(tool, Tool)]
     listed = [*spec.live.values(), *spec.capabilities]
     listed += [*(params.get("toolsets") or ()), *(params.get("capabilities") or ())]
-    factories = [_code_of(item.__code__) for item in listed if inspect.isfunction(item)]
+    factories = [code_of(item.__code__) for item in listed if inspect.isfunction(item)]
     return [[_declared(node) for node in (*nodes, *functions)], factories, spec.plan.toolsets]
 
 
@@ -161,7 +161,7 @@ def _declared(node: Any) -> Any:
 
 def _option(value: Any) -> Any:
     if inspect.isfunction(value):
-        return _code_of(value.__code__)
+        return code_of(value.__code__)
     if isinstance(value, dict):
         return [_option(item) for item in value.items()]
     if isinstance(value, list | tuple):
@@ -169,7 +169,7 @@ def _option(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else None
 
 
-def _code_of(code: CodeType) -> Any:
+def code_of(code: CodeType) -> Any:
     """Describe a function by what it does, wherever in its file it stands."""
-    constants = [_code_of(item) if isinstance(item, CodeType) else hash_of(item) for item in code.co_consts]
+    constants = [code_of(item) if isinstance(item, CodeType) else hash_of(item) for item in code.co_consts]
     return code.co_code, code.co_names, code.co_freevars, constants

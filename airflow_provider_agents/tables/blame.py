@@ -30,6 +30,10 @@ _OF_EVERY_ROW = (
 )
 
 
+class RowAlwaysFails(Exception):
+    """The error of a request that met a server's error in each batch that it was sent in."""
+
+
 class Blame(enum.IntEnum):
     """Whose fault an error is. Of several errors, as from fallbacks, the highest counts."""
 

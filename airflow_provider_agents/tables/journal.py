@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 from pydantic import BaseModel
-from pydantic_core import from_json
 
 from airflow_provider_agents.errors import RunStopped
-from airflow_provider_agents.journal.entries import Entry, Usage, dumps
+from airflow_provider_agents.journal.entries import FAILURE, Entry, Usage, dumps
+from airflow_provider_agents.journal.fingerprint import differences
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.log import MAX_STEP_BYTES, LogContext, StepLog
 from airflow_provider_agents.journal.store import StateStore
 from airflow_provider_agents.journal.values import digest, size_of
 from airflow_provider_agents.tables.batching import Batcher
 from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.validation.rules import writes_refused
 
 
 class Progress(BaseModel, defer_build=True):
@@ -23,6 +26,9 @@ class Progress(BaseModel, defer_build=True):
     rows: int = 0
     done: int = 0
     errors: int = 0
+    reused: int = 0
+    saved: Usage = Usage()
+    """What the reused rows cost when they were asked."""
 
 
 class Batch(BaseModel, defer_build=True):
@@ -43,6 +49,8 @@ class TableJournal(Journal):
     def __init__(self, state: StateStore, context: LogContext) -> None:
         super().__init__(state, context)
         self.progress = Progress()
+        self.refuses_writes: str | None = None
+        """The argument because of which no call may be unsafe to repeat."""
         self._earlier: dict[str, list[tuple[str, str]]] = {}
         """The kind and the JSON of each step that earlier tries recorded, by its row's path."""
         self._usage: dict[str, Usage] = {}
@@ -56,8 +64,26 @@ class TableJournal(Journal):
 
     def log_of(self, row: Row) -> RowLog:
         """Return a row's log. What earlier tries recorded of the row is handed out only once."""
-        earlier = [Entry.model_validate(from_json(text)) for _, text in self._earlier.pop(row.path, ())]
+        earlier = [Entry.model_validate(json.loads(text)) for _, text in self._earlier.pop(row.path, ())]
         return RowLog(self, row, earlier)
+
+    def has_steps_of(self, row: Row) -> bool:
+        return bool(self._earlier) and row.path in self._earlier
+
+    def take_result(self, row: Row, terms: Callable[[], Mapping[str, str]]) -> dict[str, Any] | None:
+        """Return the data of a row's recorded result, if it is the row's last step and has these terms."""
+        kind, text = self._earlier.get(path := row.path, [("", "")])[-1] if self._earlier else ("", "")
+        if kind != "result" or not self.attempt.durable:
+            return None
+        result = json.loads(text)
+        if result.get("reference") or differences(result["fingerprint"], terms()):
+            return None
+        del self._earlier[path]
+        data: dict[str, Any] = result.get("data") or {}
+        return data
+
+    async def record_progress(self) -> None:
+        await self._write_batch([])
 
     async def add_row_step(self, entry: Entry, verify: bool) -> None:
         await self._batcher.put((entry, verify), size_of(entry.as_stored().data))
@@ -88,17 +114,11 @@ class TableJournal(Journal):
             if step.usage:
                 usage[step.agent] = usage.get(step.agent, Usage()) + step.usage
                 spent += step.usage
-        data = from_json(
-            dumps(
-                Batch(
-                    steps=[step.as_stored() for step in steps],
-                    usage=usage,
-                    seconds=self._seconds,
-                    progress=self.progress,
-                )
-            )
-        )
-        entry = Entry(kind="rows", step="rows", label=f"a batch with {steps[0].label}", data=data, usage=spent)
+        stored = [step.as_stored() for step in steps]
+        batch = Batch.model_construct(steps=stored, usage=usage, seconds=self._seconds, progress=self.progress)
+        data = json.loads(dumps(batch))
+        label = f"a batch with {steps[0].label}" if steps else "the table's progress"
+        entry = Entry(kind="rows", step="rows", label=label, data=data, usage=spent)
         await self._write(entry, verify=any(verify for _, verify in items))
         self._usage = usage
 
@@ -106,16 +126,16 @@ class TableJournal(Journal):
         if entry.kind != "rows":
             super()._remember(entry)
             return
-        batch = Batch.model_validate(entry.data)
-        self._usage = batch.usage
-        self._seconds = batch.seconds
-        for step in batch.steps:
-            row_path = "/".join(step.scope.split("/")[:2])
-            self.head.checkpointed |= step.reference is not None
+        totals = Batch.model_validate(entry.data | {"steps": []})
+        self._usage = totals.usage
+        self._seconds = totals.seconds
+        for step in entry.data["steps"]:
+            row_path = "/".join(step.get("scope", "").split("/")[:2])
+            self.head.checkpointed |= "reference" in step
             kept = self._earlier.setdefault(row_path, [])
-            if step.kind == "result":
+            if step["kind"] == "result":
                 kept[:] = [(kind, text) for kind, text in kept if kind == "intent"]
-            kept.append((step.kind, dumps(step)))
+            kept.append((step["kind"], json.dumps(step, separators=(",", ":"))))
 
     def _restart(self) -> None:
         super()._restart()
@@ -147,11 +167,18 @@ class RowLog(StepLog):
         self.fail(RunStopped(message))
 
     @property
+    def error_of_this_try(self) -> str | None:
+        failure = self.find(FAILURE, self._path) if self.attempt.resumed else None
+        return failure.shown["Error"] if failure and failure.try_number == self.attempt.try_number else None
+
+    @property
     def can_be_replayed(self) -> bool:
         """Whether the row could run again in this process, and repeat no step."""
         return not any(entry.has_placeholders for entry in self.active())
 
     async def _write(self, entry: Entry, verify: bool) -> None:
+        if entry.kind == "intent" and (argument := self._table.refuses_writes):
+            self.fail(writes_refused(argument, entry.label))
         entry.scope = entry.scope or self._path
         entry.row = self._label
         await self._table.add_row_step(entry, verify)

@@ -19,7 +19,9 @@ class Row:
     refusal: str | None = None
     """Why the destination did not take it."""
     position: int = 0
-    """How many rows come before it in the source."""
+    """How many rows come before it among the task's."""
+    request: str | None = None
+    """With `reuse`, the hash of its prompt."""
 
     def refuse(self, reason: str) -> None:
         self.refusal = reason

@@ -3,52 +3,41 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
+from opentelemetry.trace import NoOpTracer
 from pydantic_ai import Agent, ModelAPIError, ModelRequest, UnexpectedModelBehavior, UsageLimitExceeded, UsageLimits
 from pydantic_ai.direct import model_request
 from pydantic_ai.exceptions import FallbackExceptionGroup
 from pydantic_ai.toolsets import AbstractToolset
 
-from airflow_provider_agents.journal import recovery
 from airflow_provider_agents.journal.entries import Entry, Usage
+from airflow_provider_agents.journal.replies import with_price
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.runtime.attachments import attach, has_references
-from airflow_provider_agents.runtime.runner import AgentRunner, TaskServices
+from airflow_provider_agents.runtime.runner import AgentRunner, TaskServices, root_scope
 from airflow_provider_agents.runtime.spec import RunSpec
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.subagents.plan_schema import Live
+from airflow_provider_agents.tables.blame import Blame, blame_for
+from airflow_provider_agents.tables.direct import DirectRunner, UnusualReply, is_plain
+from airflow_provider_agents.tables.finished import Finished, Origin
+from airflow_provider_agents.tables.first_request import FirstRequest
 from airflow_provider_agents.tables.journal import RowLog, TableJournal
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.validation import rules
 
 _REQUESTS_PER_ROW = 50
+_MOST_PROBES = 100
+_BEGUN = ("model:1", "result")
 
 
 class RowTooLong(Exception):
     """The error of a row that has used up its own requests. Its cause is pydantic-ai's."""
-
-
-@dataclass(frozen=True)
-class Finished:
-    """A row's output, which counts as its result only once the sink has taken it."""
-
-    output: Any
-    scope: Scope | None = None
-    """None if an earlier try recorded the result."""
-    result: Entry | None = None
-
-    async def record(self) -> None:
-        if self.scope and self.result:
-            await self.scope.journal.append(self.result)
-
-    async def take_back(self) -> None:
-        """Have the next try ask for it again, and keep the calls that worked."""
-        if self.scope:
-            await recovery.invalidate_failed_replies(self.scope)
 
 
 class RowRunner:
@@ -62,6 +51,10 @@ class RowRunner:
         self._whole.sandboxes.admit = self._whole.guard.refuse_in_table
         self._spec = replace(spec, limits=replace(spec.limits or UsageLimits(), request_limit=_REQUESTS_PER_ROW))
         self._agent: Agent[Any, Any] | None = None
+        self._logger = logger
+        self._first: FirstRequest | None = None
+        self._direct: DirectRunner | None = None
+        self.model = spec.models[None, None]
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -73,38 +66,94 @@ class RowRunner:
                     await toolsets.enter_async_context(toolset)
             yield
 
+    async def learn_first_request(self, rows: Iterable[Row], *, is_needed: bool) -> FirstRequest | None:
+        """Run the agent up to its first request, where that saves running it for each row."""
+        if not (is_needed or self._journal.inherited or is_plain(self._spec)):
+            return None
+        for row in itertools.islice((row for row in rows if row.error is None), _MOST_PROBES):
+            try:
+                self._first = await self._probe(row)
+                break
+            except Exception as error:  # The row will meet it again when it runs.
+                if blame_for(error) is Blame.TASK:
+                    raise
+        if self._first and is_plain(self._spec) and not self._first.is_traced:
+            self._direct = DirectRunner(self._spec, self._first)
+        return self._first
+
+    def recorded_result(self, row: Row) -> Finished | None:
+        """Return what an earlier try finished, if it is for the same prompt and the same agent."""
+        first = self._first
+        if not first or row.error is not None or has_references(row.prompt):
+            return None
+        data = self._journal.take_result(row, lambda: first.terms_for(row.prompt))
+        if data is None:
+            return None
+        self._logger.replayed_steps += 1
+        return Finished(row, data.get("output"), Origin.REPLAYED)
+
     async def run(self, row: Row, log: RowLog, logger: StepLogger) -> Finished:
+        if self._direct and isinstance(row.prompt, str) and not any(log.find(step, row.path) for step in _BEGUN):
+            scope = root_scope(self._spec, log, logger, self._services, row.path)
+            with suppress(UnusualReply):
+                return self._finished(row, self._spec.encode(await self._direct.run(row.prompt, scope)), scope)
+        runner = self._runner(row, log, logger)
+        output = await self._run_agent(runner, row.prompt)
+        return (
+            Finished(row, output, Origin.REPLAYED) if runner.was_finished else self._finished(row, output, runner.scope)
+        )
+
+    def _finished(self, row: Row, output: Any, scope: Scope) -> Finished:
+        self._journal.raise_fault()
+        return Finished.of_run(row, output, scope)
+
+    def _runner(self, row: Row, log: RowLog, logger: StepLogger) -> AgentRunner:
         runner = AgentRunner(self._spec, log, logger, self._services, row.path)
         runner.guard.process_bound.append(rules.TABLE)
         runner.root.resources = self._whole.root.resources
-        await log.load_references()
+        return runner
+
+    async def _run_agent(self, runner: AgentRunner, prompt: Any) -> Any:
+        await runner.journal.load_references()
         self._agent = self._agent or await runner.build_agent()
-        prompt = await asyncio.to_thread(attach, row.prompt) if has_references(row.prompt) else row.prompt
+        prompt = await asyncio.to_thread(attach, prompt) if has_references(prompt) else prompt
         try:
-            result = await runner.run(self._agent, prompt)
+            return (await runner.run(self._agent, prompt)).output
         except UsageLimitExceeded as error:
             if runner.scope.turn >= _REQUESTS_PER_ROW:
                 raise RowTooLong from error
             raise
-        self._journal.raise_fault()
-        if runner.was_finished:
-            return Finished(result.output)
-        return Finished(result.output, runner.scope, runner.result_entry(result.model_copy(update={"history": None})))
+
+    async def _probe(self, row: Row) -> FirstRequest | None:
+        """Run a copy of the row that seems to have a result already, which ends it at its first request."""
+        copy = Row({"the first request of": row.label, "": ""})
+        log = self._journal.log_of(copy)
+        log.steps.add(Entry(kind="result", step="result", label="", scope=copy.path, data={}))
+        runner = self._runner(copy, log, StepLogger(self._logger.quiet(), self._logger.redact))
+        seen: list[Any] = []
+        runner.scope.on_first_request = lambda *request: seen.extend(request)
+        await self._run_agent(runner, row.prompt)
+        if not seen:  # A capability answered in the model's place.
+            return None
+        fingerprint, messages, settings, parameters, ctx = seen
+        is_traced = not isinstance(ctx.tracer, NoOpTracer)
+        return FirstRequest(runner.scope.result_terms, fingerprint, list(messages), settings, parameters, is_traced)
 
     async def require_models(self) -> None:
         """Raise unless each model answers a request that is no row's."""
         asked = [ModelRequest.user_text_prompt("Reply with OK.")]
         for model in self._spec.models.values():
-            with self._services.budget.spending("model"):
-                try:
-                    reply = await model_request(model, asked, model_settings={"max_tokens": 16}, instrument=False)
-                except (ModelAPIError, FallbackExceptionGroup) as error:
-                    if isinstance(error, UnexpectedModelBehavior):
-                        continue  # A poor reply is a reply.
-                    error.add_note("The model fails for a request that is no row's, so no row's error was written.")
-                    raise
-                except Exception:
-                    continue  # It is a test's script, which knows only its rows.
-                usage = Usage.of(reply.usage, requests=1)
-                entry = Entry(kind="operation", step="check", label="a check that the model answers", usage=usage)
-                await self._journal.add_row_step(entry, verify=False)
+            try:
+                reply = await model_request(model, asked, model_settings={"max_tokens": 16}, instrument=False)
+            except (ModelAPIError, FallbackExceptionGroup) as error:
+                if isinstance(error, UnexpectedModelBehavior):
+                    continue  # A poor reply is a reply.
+                error.add_note("The model fails for a request that is no row's, so no row's error was written.")
+                raise
+            except UsageLimitExceeded:
+                raise
+            except Exception:
+                continue  # It is a test's script, which knows only its rows.
+            usage = Usage.of(with_price(reply).usage, requests=1)
+            entry = Entry(kind="operation", step="check", label="a check that the model answers", usage=usage)
+            await self._journal.add_row_step(entry, verify=False)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
-from collections.abc import Iterable, Iterator
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any, cast
 
-from airflow_provider_agents.errors import describe_error
+from airflow_provider_agents.errors import Queued, UnrecordableStep, describe_error
 from airflow_provider_agents.journal.entries import Entry
-from airflow_provider_agents.journal.values import size_of
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.tables.blame import Blame, blame_for
+from airflow_provider_agents.tables.finished import Finished, Origin
 from airflow_provider_agents.tables.journal import RowLog, TableJournal
+from airflow_provider_agents.tables.pending import Pending
 from airflow_provider_agents.tables.progress import ProgressLogger
+from airflow_provider_agents.tables.reuse.reuse import Reuse
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.tables.row_runner import RowRunner, RowTooLong
-from airflow_provider_agents.tables.spool import Spool
+from airflow_provider_agents.tables.sinks import RowSink
+from airflow_provider_agents.tables.spec import TableSpec
+from airflow_provider_agents.tables.spool import RowFile, Spool
 from airflow_provider_agents.tables.tally import STREAK, Tally
 from airflow_provider_agents.tables.writer import RowWriter
 
@@ -37,58 +39,99 @@ class _Doubt:
 
 
 class TableRunner:
-    """The runs of all of a table's rows, some at a time."""
+    """The runs of all of a table's rows, some at a time.
+
+    :param errors: A file in which the errors can wait.
+    :param was_queued: Whether a row has had a request in a batch.
+    """
 
     def __init__(
         self,
+        table: TableSpec,
+        spool: Spool,
         rows: RowRunner,
-        writer: RowWriter,
+        reuse: Reuse | None,
+        sink: RowSink,
+        errors: IO[bytes],
         journal: TableJournal,
-        progress: ProgressLogger,
         logger: StepLogger,
-        *,
-        concurrency: int,
-        tally: Tally,
-        record_errors: bool,
+        was_queued: Callable[[Row], bool],
     ) -> None:
+        self.queued: set[int] = set()
+        """The positions of the rows that wait for the next batch."""
+        self.is_written = bytearray(spool.count)
+        self._table = table
+        self._spool = spool
         self._rows = rows
-        self._writer = writer
+        self._reuse = reuse
         self._journal = journal
-        self._progress = progress
         self._logger = logger
-        self._tally = tally
-        self._record_errors = record_errors
+        self._was_queued = was_queued
+        self._writer = RowWriter(sink, journal, RowFile(errors), logger.redact, self._after_write)
+        self._progress = ProgressLogger(logger, journal)
+        self._tally = Tally(journal.progress.rows, table.max_error_rate, passed=journal.progress.done)
         self._failure: Exception | None = None
         self._doubts: list[_Doubt] = []
+        self._followers: list[tuple[int, str]] = []
+        """The position and the request of each row that waits for another row to ask the same."""
         # Start extra rows, so that the model has work while finished rows are being recorded.
-        extra = concurrency // 2 if concurrency >= 4 else 0
-        self._running = asyncio.Semaphore(concurrency + extra)
+        extra = table.concurrency // 2 if table.concurrency >= 4 else 0
+        self._running = asyncio.Semaphore(table.concurrency + extra)
         # A row that only waits for the sink is not running, but it is still in memory.
-        self._in_memory = asyncio.Semaphore(3 * concurrency)
+        self._in_memory = asyncio.Semaphore(3 * table.concurrency)
 
-    async def run(self, spool: Spool) -> None:
-        """Write each row's output as it comes, and then, if the run stands, the errors."""
-        pending = _Pending(spool)
+    async def run(self) -> None:
+        """Write each row's output as it comes. Each row ends written, with an error, or waiting for a batch."""
         try:
-            async with self._rows.opened():
-                while pending:
-                    await self._run_rows(self._until_a_look_is_due(pending))
-                    if pending and self._tally.is_on_a_streak:
-                        await self._try_across(pending)
-                    if len(self._doubts) >= _MOST_DOUBTS or not pending:
-                        await self._settle_doubts()
-            self._tally.require_run_stands()
-            if self._tally.ends_in_rejections:
-                await self._rows.require_models()
-            await self._writer.finish()
+            positions = self._in_order()
+            while positions:
+                await self._run_pending(Pending(self._spool, positions))
+                positions = self._release_followers()
         finally:
             self._progress.log()
 
-    def _until_a_look_is_due(self, pending: _Pending) -> Iterator[Row]:
-        while pending and not self._tally.is_on_a_streak and len(self._doubts) < _MOST_DOUBTS:
+    async def finish(self) -> None:
+        """Write the errors, if the run stands."""
+        self._tally.require_run_stands()
+        if self._tally.ends_in_rejections:
+            await self._rows.require_models()
+        await self._writer.finish()
+
+    def _in_order(self) -> Sequence[int]:
+        """Of rows with equal prompts, it must be the one that has begun to ask that goes on."""
+        if not (self._reuse and self._journal.inherited):
+            return range(self._spool.count)
+        later = [not self._has_begun(row) for row in self._spool.without_prompts()]
+        return sorted(range(self._spool.count), key=later.__getitem__)
+
+    def _has_begun(self, row: Row) -> bool:
+        return self._journal.has_steps_of(row) or self._was_queued(row)
+
+    def _release_followers(self) -> list[int]:
+        """Return those that need wait no longer. The others wait for a batch, as the row that asks for them does."""
+        reuse = self._reuse
+        released = [position for position, request in self._followers if reuse and not reuse.is_being_asked(request)]
+        self._followers = [it for it in self._followers if reuse and reuse.is_being_asked(it[1])]
+        return released
+
+    async def _run_pending(self, pending: Pending) -> None:
+        while pending:
+            await self._run_rows(self._until_a_look_is_due(pending))
+            if pending and self._is_on_a_streak:
+                await self._try_across(pending)
+            if len(self._doubts) >= _MOST_DOUBTS or not pending:
+                await self._settle_doubts()
+
+    @property
+    def _is_on_a_streak(self) -> bool:
+        """A batch's replies are all paid for already, so nothing is gained by stopping early."""
+        return self._tally.is_on_a_streak and not self._table.batch
+
+    def _until_a_look_is_due(self, pending: Pending) -> Iterator[Row]:
+        while pending and not self._is_on_a_streak and len(self._doubts) < _MOST_DOUBTS:
             yield pending.next()
 
-    async def _try_across(self, pending: _Pending) -> None:
+    async def _try_across(self, pending: Pending) -> None:
         """Tell a stretch of bad rows from a fault of the whole task."""
         passed = self._tally.passed
         await self._run_rows(pending.across(STREAK))
@@ -113,12 +156,15 @@ class TableRunner:
         await self._rows.require_models()
         self._tally.note_answer(asked_at)
 
-    async def _run_rows(self, rows: Iterable[Row | _Doubt]) -> None:
+    async def _run_rows(self, items: Iterable[Row | _Doubt]) -> None:
         """After a failure no more are begun, and it is raised once the others have ended."""
-        rows = iter(rows)
+        items = iter(items)
         async with asyncio.TaskGroup() as group:
-            while await self._in_memory.acquire() and not self._failure and (row := next(rows, None)):
-                group.create_task(self._process(row)).add_done_callback(lambda _: self._in_memory.release())
+            while await self._in_memory.acquire() and not self._failure and (item := next(items, None)):
+                if isinstance(item, Row) and await self._settle_without_running(item):
+                    self._in_memory.release()
+                else:
+                    group.create_task(self._process(item)).add_done_callback(lambda _: self._in_memory.release())
             self._in_memory.release()
         try:
             await self._writer.flush()  # After a failure too, since these were paid for.
@@ -127,60 +173,97 @@ class TableRunner:
         if self._failure:
             raise self._journal.report_stopped_rows() or self._failure
 
+    async def _settle_without_running(self, row: Row) -> bool:
+        """Take the result of an earlier try, run or row, or wait for one that is being asked for."""
+        reuse = self._reuse
+        try:
+            if reuse:
+                await reuse.identify(row)
+            if finished := self._rows.recorded_result(row) or (reuse and reuse.find(row)):
+                await self._hand_over(finished)
+            elif reuse and not reuse.claim(row) and not self._has_begun(row):
+                self._followers.append((row.position, str(row.request)))
+            else:
+                return False
+        except Exception as error:
+            self._fail(row, error, self._logger)
+        return True
+
     async def _process(self, item: Row | _Doubt) -> None:
-        row = item if isinstance(item, Row) else item.row
+        doubt = item if isinstance(item, _Doubt) else None
+        row = doubt.row if doubt else cast(Row, item)
         logger = StepLogger(self._progress.for_row(row.label), self._logger.redact)
         try:
-            async with AsyncExitStack() as slot:
-                await slot.enter_async_context(self._running)
-                if not self._failure:
-                    await self._run_row(row, item if isinstance(item, _Doubt) else None, logger, slot)
+            async with self._running:
+                finished = None if self._failure else await self._run_row(row, doubt, logger)
+            if finished:
+                await self._hand_over(finished)
         except Exception as error:
             self._fail(row, error, logger)
         finally:
             self._logger.live_steps += logger.live_steps
             self._logger.replayed_steps += logger.replayed_steps
 
-    async def _run_row(self, row: Row, doubt: _Doubt | None, logger: StepLogger, slot: AsyncExitStack) -> None:
-        """`slot` is given up once the row needs no model."""
+    async def _run_row(self, row: Row, doubt: _Doubt | None, logger: StepLogger) -> Finished | None:
         log = doubt.log if doubt else self._journal.log_of(row)
+        if (error := log.error_of_this_try) is not None:  # It failed before the task waited for a batch.
+            self._count_error(row, Blame.ROW, error)
+            return None
         if row.error is not None:
             await self._record(row, log, Blame.ROW, row.error)
-            return
+            return None
         began = self._tally.now()
         try:
             finished = await self._rows.run(row, log, logger)
-        except Exception as error:
-            await self._after_error(row, log, doubt, logger, error)
-            return
-        await slot.aclose()
-        was_replayed = all(entry.index < log.inherited for entry in log.steps.entries)
-        if not was_replayed:
+        except Queued:
+            if not log.can_be_replayed:
+                raise UnrecordableStep(
+                    "The row must wait for a batch, and could not go on afterwards: a tool's result cannot be written "
+                    "as JSON. Return text, bytes, JSON data or a pydantic model."
+                ) from None
+            self.queued.add(row.position)
+            return None
+        except Exception as raised:
+            await self._after_error(row, log, doubt, logger, raised)
+            return None
+        if finished.origin is Origin.ASKED:
             self._tally.note_answer(began)
+        return finished
 
-        async def after_write() -> None:
-            try:
-                if row.refusal:
-                    await finished.take_back()
-                    await self._after_error(row, log, None, logger, self._writer.refusal_of(row))
-                    return
-                await finished.record()
-                self._progress.replayed_rows += was_replayed
-                self._tally.note_pass()
-            except Exception as error:
-                self._fail(row, error, logger)
-
-        row.prompt = None
-        row.output = finished.output
-        await self._writer.add(row, sum(size_of(entry.data) for entry in log.steps.entries), after_write)
+    async def _hand_over(self, finished: Finished) -> None:
+        if self._reuse:
+            self._reuse.note_output(finished)
+        await self._writer.add(finished)
         self._progress.log_if_due()
+
+    async def _after_write(self, written: list[Finished]) -> None:
+        for finished in written:
+            if not finished.row.refusal:
+                self.is_written[finished.row.position] = True
+                self._tally.note_pass()
+                self._progress.count(finished)
+        if self._reuse:
+            await self._reuse.keep(written)
+        await asyncio.gather(*(self._conclude(it) for it in written if it.scope or it.row.refusal))
+
+    async def _conclude(self, finished: Finished) -> None:
+        row = finished.row
+        try:
+            if not row.refusal:
+                await finished.record()
+                return
+            await finished.take_back()
+            log = cast(RowLog, finished.scope.journal) if finished.scope else self._journal.log_of(row)
+            await self._after_error(row, log, None, self._logger, self._writer.refusal_of(row))
+        except Exception as error:
+            self._fail(row, error, self._logger)
 
     async def _after_error(
         self, row: Row, log: RowLog, doubt: _Doubt | None, logger: StepLogger, raised: Exception
     ) -> None:
         error: Any = raised.__cause__ if isinstance(raised, RowTooLong) else raised
         blame = blame_for(raised)
-        if blame is Blame.TASK or not self._record_errors:
+        if blame is Blame.TASK or not self._table.record_errors:
             self._fail(row, error, logger)  # Before the next row takes its slot.
         elif blame is Blame.DOUBTFUL and log.can_be_replayed:
             self._tally.note_doubt()
@@ -191,8 +274,13 @@ class TableRunner:
             await self._record(row, log, blame, self._text_of(error))
 
     async def _record(self, row: Row, log: RowLog, blame: Blame, error: str) -> None:
-        self._writer.hold_error(row, error)
         await log.append(Entry(kind="operation", step="", label="the row").as_failure(error))
+        self._count_error(row, blame, error)
+
+    def _count_error(self, row: Row, blame: Blame, error: str) -> None:
+        self._writer.hold_error(row, error)
+        if self._reuse:
+            self._reuse.note_failure(row)
         if not self._writer.had_error(row):
             self._tally.note_failure(blame, self._journal.mask(row.label), error)
 
@@ -206,29 +294,3 @@ class TableRunner:
             self._failure = error
             step = logger.failure(error)
             self._logger.raised(step.model_copy(update={"row": self._journal.mask(row.label)}), error)
-
-
-class _Pending:
-    """The rows that have not been begun."""
-
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
-        self._position = 0
-        self._taken: set[int] = set()
-        """Those after the position that were begun out of turn."""
-
-    def __len__(self) -> int:
-        return self._spool.count - self._position - len(self._taken)
-
-    def next(self) -> Row:
-        index = next(index for index in itertools.count(self._position) if index not in self._taken)
-        self._taken.difference_update(range(self._position, index))
-        self._position = index + 1
-        return self._spool[index]
-
-    def across(self, count: int) -> list[Row]:
-        """Take about this many, evenly spaced and with the last among them."""
-        left = self._spool.count - self._position
-        indices = {self._spool.count - 1 - step * left // count for step in range(count)} - self._taken
-        self._taken |= indices
-        return [self._spool[index] for index in sorted(indices)]

@@ -22,8 +22,8 @@ class Tally:
     :param rows: How many there are.
     """
 
-    def __init__(self, rows: int, max_error_rate: float | None) -> None:
-        self.passed = 0
+    def __init__(self, rows: int, max_error_rate: float | None, *, passed: int = 0) -> None:
+        self.passed = passed
         self.failed = 0
         self._rows = rows
         self._max_error_rate = max_error_rate

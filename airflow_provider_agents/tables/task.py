@@ -4,104 +4,161 @@ from __future__ import annotations
 
 import asyncio
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, closing
+from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
+from airflow_provider_agents.databases import patiently
+from airflow_provider_agents.hooks.pace import Pace
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.fingerprint import differences
-from airflow_provider_agents.journal.values import Mask, digest
-from airflow_provider_agents.runtime.runner import task_services
+from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.runtime.runner import TaskServices, task_services
 from airflow_provider_agents.runtime.spec import RunResult, RunSpec
 from airflow_provider_agents.runtime.step_logger import StepLogger
-from airflow_provider_agents.runtime.terms import Terms, hash_of
-from airflow_provider_agents.storage import Location
-from airflow_provider_agents.tables.columns import Layout
+from airflow_provider_agents.runtime.terms import hash_of
+from airflow_provider_agents.tables.batches.model import BatchedModel, require_batch_api
+from airflow_provider_agents.tables.batches.remaining import Remaining, record_remaining
+from airflow_provider_agents.tables.batches.rounds import BatchRounds
+from airflow_provider_agents.tables.budget import TableBudget
 from airflow_provider_agents.tables.journal import TableJournal
-from airflow_provider_agents.tables.progress import ProgressLogger
-from airflow_provider_agents.tables.prompts import RowPrompt, prompt_of_template
+from airflow_provider_agents.tables.metering import with_metered_models
+from airflow_provider_agents.tables.prompts import Prompter
+from airflow_provider_agents.tables.reuse.reuse import Reuse
 from airflow_provider_agents.tables.row_runner import RowRunner
 from airflow_provider_agents.tables.runner import TableRunner
+from airflow_provider_agents.tables.sample import Sampler
 from airflow_provider_agents.tables.sinks import RowSink
 from airflow_provider_agents.tables.sinks.file import FileSink
-from airflow_provider_agents.tables.sources import RowSource
-from airflow_provider_agents.tables.spool import RowFile, Spool
-from airflow_provider_agents.tables.tally import Tally
-from airflow_provider_agents.tables.writer import RowWriter
-
-
-@dataclass(frozen=True, kw_only=True)
-class TableSpec:
-    """The arguments of a table task that are about its rows, and not about its agent."""
-
-    source: RowSource
-    key: Sequence[str]
-    row_prompt: str | RowPrompt
-    render: Callable[[str], Any]
-    """Renders a Jinja template with the task's context."""
-    output_conn_id: str | None
-    """That of the database, or of the storage."""
-    output_table: str | None
-    output_path: Location | None
-    layout: Layout
-    concurrency: int
-    record_errors: bool
-    max_error_rate: float | None
+from airflow_provider_agents.tables.sinks.sql import open_table
+from airflow_provider_agents.tables.spec import TableSpec
+from airflow_provider_agents.tables.spool import Spool
 
 
 async def run_table(spec: RunSpec, table: TableSpec, journal: TableJournal, logger: StepLogger) -> RunResult:
-    with tempfile.TemporaryFile() as file, task_services(spec, journal, logger, table.concurrency) as services:
-        spool = Spool(file)
-        await asyncio.to_thread(_read_source, table, spool, journal.mask, logger.redact)
-        terms = _terms(spec, table, services.terms, spool)
+    budget = TableBudget(journal, spec.limits, table.concurrency)
+    with task_services(spec, journal, logger, budget) as services:
+        async with AsyncExitStack() as stack:
+            return await _TableTask(spec, table, journal, logger, services, budget, stack).run()
+
+
+class _TableTask:
+    """One process's part of a table task. What it opens lasts as long as `stack`."""
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        table: TableSpec,
+        journal: TableJournal,
+        logger: StepLogger,
+        services: TaskServices,
+        budget: TableBudget,
+        stack: AsyncExitStack,
+    ) -> None:
+        self._table = table
+        self._journal = journal
+        self._logger = logger
+        self._services = services
+        self._stack = stack
+        self._pace = Pace(table.requests_per_minute, table.tokens_per_minute)
+        self._rounds: BatchRounds | None = None
+        if table.batch:
+            require_batch_api(spec.models[None, None])
+        spec = with_metered_models(spec, budget, self._pace)
+        if table.batch and not table.sample:
+            model = BatchedModel(spec.models[None, None])
+            spec = replace(spec, models={**spec.models, (None, None): model})
+            self._rounds = stack.enter_context(closing(BatchRounds(model, table.batch, journal, budget, logger)))
+        # Only a row's own next turn could read its conversation from the cache, and a batch's comes too late.
+        has_tools = spec.plan.toolsets or spec.plan.subagents or {"tools", "toolsets"} & spec.agent_params.keys()
+        self._spec = replace(spec, caches_conversation=bool(has_tools) and not table.batch)
+        self._spool = stack.enter_context(closing(Spool()))
+        self._remaining = Remaining.read(journal) if self._rounds else Remaining()
+        journal.refuses_writes = "reuse" if table.reuse else "sample" if table.sample else None
+
+    async def run(self) -> RunResult:
+        journal = self._journal
+        if self._rounds:
+            await self._rounds.collect()
+        await asyncio.to_thread(self._read_source)
+        terms = self._terms()
         recorded = journal.result_of_erased_steps()
         if recorded and not differences(recorded.fingerprint, terms):
             return RunResult.model_validate(recorded.data)
-        journal.progress.rows = spool.count
-        with closing(await asyncio.to_thread(_open_sink, table, spool)) as sink, tempfile.TemporaryFile() as errors:
-            progress = ProgressLogger(logger, journal)
-            runner = TableRunner(
-                RowRunner(spec, journal, logger, services),
-                RowWriter(sink, journal, RowFile(errors), logger.redact),
-                journal,
-                progress,
-                logger,
-                concurrency=table.concurrency,
-                tally=Tally(spool.count, table.max_error_rate),
-                record_errors=table.record_errors,
-            )
-            await runner.run(spool)
-    where = {"table": table.output_table} if table.output_table else {"path": str(table.output_path)}
-    result = RunResult(output={**where, "rows": spool.count, "errors": journal.progress.errors})
-    entry = Entry(kind="result", step="result", label="the run", fingerprint=terms, data=result.model_dump())
-    await journal.conclude(entry, keep_steps=spec.keep_transcript)
-    return result
+        result = RunResult(output=await (self._sample(self._table.sample) if self._table.sample else self._write()))
+        entry = Entry(kind="result", step="result", label="the run", fingerprint=terms, data=result.model_dump())
+        await journal.conclude(entry, keep_steps=self._spec.keep_transcript)
+        return result
 
+    async def _sample(self, count: int) -> dict[str, Any]:
+        rows, reuse = await self._open_agent()
+        return await Sampler(self._table, rows, self._journal, self._logger, self._pace).run(self._spool, reuse, count)
 
-def _terms(spec: RunSpec, table: TableSpec, shared: Terms, spool: Spool) -> dict[str, str]:
-    """Return all that the task's result depends on. Once the steps are erased, no row can be checked by itself."""
-    destination = table.output_conn_id, table.output_table or str(table.output_path)
-    params = {name: spec.agent_params.get(name) for name in ("model_settings", "instructions", "system_prompt")}
-    return {
-        **shared.of_run,
-        **shared.of_result,
-        "terms": digest(spool.digest, destination, spec.system_prompt, spec.models[None, None].model_id),
-        "agent": digest(shared.declaration, table.layout.schema, hash_of(params), len(spec.history or ())),
-    }
+    async def _write(self) -> dict[str, Any]:
+        table = self._table
+        journal = self._journal
+        spool = self._spool
+        progress = journal.progress = self._remaining.written
+        progress.rows = progress.done + spool.count
+        if self._remaining.rows is not None and (gone := len(self._remaining.rows) - spool.count):
+            self._logger.warning("%d rows left the source while the task waited, and are not written.", gone)
+        sink = self._stack.enter_context(closing(await asyncio.to_thread(self._open_sink)))
+        rows, reuse = await self._open_agent()
+        errors = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        runner = TableRunner(table, spool, rows, reuse, sink, errors, journal, self._logger, self._remaining.was_queued)
+        await runner.run()
+        if self._rounds:
+            await self._rounds.settle()
+            if runner.queued:
+                await record_remaining(journal, spool, runner.queued, runner.is_written if table.output_table else None)
+                await journal.record_progress()
+                await self._rounds.send()
+        await runner.finish()
+        where = {"table": table.output_table} if table.output_table else {"path": str(table.output_path)}
+        output: dict[str, Any] = {**where, "rows": progress.rows, "errors": progress.errors}
+        if table.reuse:
+            await journal.record_progress()
+            self._logger.info("Reused %d of %d rows, which saved %s.", progress.reused, progress.rows, progress.saved)
+            output["reused"] = progress.reused
+        return output
 
+    async def _open_agent(self) -> tuple[RowRunner, Reuse | None]:
+        table = self._table
+        rows = RowRunner(self._spec, self._journal, self._logger, self._services)
+        await self._stack.enter_async_context(rows.opened())
+        first = await rows.learn_first_request(self._spool, is_needed=bool(table.reuse))
+        if not (table.reuse and first):
+            return rows, None
+        lifetime = table.reuse if isinstance(table.reuse, timedelta) else None
+        reuse = await Reuse.open(self._spec, first, lifetime, self._logger, read_only=bool(table.sample))
+        return rows, self._stack.enter_context(closing(reuse))
 
-def _read_source(table: TableSpec, spool: Spool, mask: Mask, redact: Mask) -> None:
-    with table.source.read() as rows:
-        prompt = table.row_prompt
-        if isinstance(prompt, str):
-            prompt = prompt_of_template(prompt, rows, table.render)
-        spool.fill(rows, table.key, prompt, mask, errors_as=redact if table.record_errors else None)
+    def _terms(self) -> dict[str, str]:
+        """Return all that the task's result depends on. Once the steps are erased, no row can be checked by itself."""
+        spec = self._spec
+        table = self._table
+        shared = self._services.terms
+        destination = table.output_conn_id, table.output_table or str(table.output_path)
+        params = {name: spec.agent_params.get(name) for name in ("model_settings", "instructions", "system_prompt")}
+        agent = shared.declaration, table.layout.schema, hash_of(params), len(spec.history or ())
+        return {
+            **shared.of_run,
+            **shared.of_result,
+            "terms": digest(self._spool.digest, destination, spec.system_prompt, spec.models[None, None].model_id),
+            "agent": digest(*agent, *filter(None, [table.sample])),
+        }
 
+    def _read_source(self) -> None:
+        table = self._table
+        with table.source.read() as rows:
+            errors_as = self._logger.redact if table.record_errors else None
+            prompter = Prompter(table.row_prompt, rows, table.render, self._journal.mask, errors_as)
+            self._spool.fill(rows, table.key, prompter, table.shard, self._remaining.holds)
 
-def _open_sink(table: TableSpec, spool: Spool) -> RowSink:
-    if table.output_path is not None:
-        return FileSink(table.output_path, table.output_conn_id, spool, table.layout, table.record_errors)
-    from airflow_provider_agents.tables.sinks.sql import open_table  # A parse has no use for it.
-
-    return open_table(str(table.output_conn_id), str(table.output_table), spool, table.layout, table.record_errors)
+    def _open_sink(self) -> RowSink:
+        table = self._table
+        arguments = self._spool, table.layout, table.record_errors
+        if table.output_path is not None:
+            return FileSink(table.output_path, table.output_conn_id, *arguments)
+        return patiently(lambda: open_table(str(table.output_conn_id), str(table.output_table), *arguments))

@@ -11,6 +11,7 @@ from pydantic_ai import UnexpectedModelBehavior
 
 from airflow_provider_agents.errors import JournalError, SourceError
 from airflow_provider_agents.journal.values import Mask
+from airflow_provider_agents.tables.finished import Finished
 from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.tables.sinks import RowSink
@@ -28,29 +29,36 @@ class RowWriter:
     earlier result, so errors wait until the run stands.
 
     :param errors: Where they wait.
+    :param after_write: Called with each batch of outputs, once the sink has taken or refused each.
     """
 
-    def __init__(self, sink: RowSink, journal: TableJournal, errors: RowFile, redact: Mask) -> None:
+    def __init__(
+        self,
+        sink: RowSink,
+        journal: TableJournal,
+        errors: RowFile,
+        redact: Mask,
+        after_write: Callable[[list[Finished]], Awaitable[None]],
+    ) -> None:
         self.had_error = sink.had_error
         self._sink = sink
         self._journal = journal
         self._errors = errors
         self._redact = redact
-        self._waiting: list[tuple[Row, Callable[[], Awaitable[None]]]] = []
+        self._after_write = after_write
+        self._waiting: list[Finished] = []
         self._size = 0
         self._turn = asyncio.Lock()
         self._due_at = 0.0
         """Until the sink has taken a row, each is written at once: it may refuse them all."""
 
-    async def add(self, row: Row, size: int, then: Callable[[], Awaitable[None]]) -> None:
-        """Queue a row's output, and write the queue if that is due.
-
-        :param size: The bytes that are held in memory until then.
-        :param then: Called once the sink has taken the row or refused it. It must not raise.
-        """
-        row.refusal = None
-        self._waiting.append((row, then))
-        self._size += size
+    async def add(self, finished: Finished) -> None:
+        """Queue a row's output, and write the queue if that is due."""
+        row = finished.row
+        row.prompt = row.refusal = None
+        row.output = finished.output
+        self._waiting.append(finished)
+        self._size += finished.size
         if self._is_full or (time.monotonic() >= self._due_at and not (self._due_at and self._turn.locked())):
             await self.flush(only_if_due=True)
 
@@ -61,10 +69,10 @@ class RowWriter:
             waiting = self._waiting
             self._waiting = []
             self._size = 0
-            await self._write([row for row, _ in waiting])
+            await self._write([finished.row for finished in waiting])
             if self._journal.progress.done:
                 self._due_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
-            await asyncio.gather(*(then() for _, then in waiting))
+            await self._after_write(waiting)
 
     def hold_error(self, row: Row, error: str) -> None:
         self._errors.append(Row(row.key, error=error, position=row.position))

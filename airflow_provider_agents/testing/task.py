@@ -202,7 +202,11 @@ class Instance:
             for conn_id, model in models.items():
                 served.enter_context(model.serve(conn_id))
             try:
-                output = getattr(task, self._next)(context, self.event or {}) if resumed else task.execute(context)
+                output = (
+                    task.resume_execution(self._next, {"event": self.event or {}}, context)
+                    if resumed
+                    else task.execute(context)
+                )
             except (TaskAwaitingInput, TaskDeferred) as pause:
                 self._next = pause.method_name
                 raise

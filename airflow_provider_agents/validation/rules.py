@@ -11,6 +11,7 @@ from pydantic_ai.capabilities import AbstractCapability, CombinedCapability, Loc
 from pydantic_ai.toolsets import ApprovalRequiredToolset
 
 from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.journal.calls import REPEAT_POLICY
 from airflow_provider_agents.sandbox.toolset import SandboxToolset, config_of
 
 LASTING_WORKSPACES = ("local", "ssh")
@@ -106,6 +107,24 @@ def approvals(nodes: Iterable[tuple[Any, str]]) -> list[ResumeCause]:
         replace(APPROVAL, name=f"{APPROVAL.name} (at {path})")
         for node, path in nodes
         if isinstance(node, ApprovalRequiredToolset) or (isinstance(node, Tool) and node.requires_approval)
+    ]
+
+
+def writes_refused(argument: str, what: str) -> AgentConfigError:
+    reason = {"reuse": "a reused row would not make its calls", "sample": "a sample must write nothing"}[argument]
+    return AgentConfigError(
+        f"{argument} cannot be used with a tool that writes or is unsafe to repeat ({what}): {reason}. Drop "
+        f"{argument}, or write in a task after this one."
+    )
+
+
+def writing_tools(nodes: Iterable[tuple[Any, str]]) -> list[str]:
+    """Return the places of the tools that are known to have an effect."""
+    return [
+        f"at {path}"
+        for node, path in nodes
+        if getattr(node, "_allow_writes", None) is True
+        or (isinstance(metadata := getattr(node, "metadata", None), dict) and REPEAT_POLICY in metadata)
     ]
 
 

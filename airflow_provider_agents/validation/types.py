@@ -52,8 +52,9 @@ _FLAGS = (
     "serialize_output",
     "code_mode",
     "mask_secrets",
+    "batch",
 )
-_COUNTS = ("max_hitl_iterations", "max_concurrent_subagents", "concurrency")
+_COUNTS = ("max_hitl_iterations", "max_concurrent_subagents", "concurrency", "sample")
 
 _EXPECTED: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(_FLAGS, (bool, "True or False")),
@@ -72,6 +73,10 @@ _EXPECTED: dict[str, tuple[Any, str]] = {
     "on_divergence": (Literal["rerun", "fail"], '"rerun" or "fail"'),
     "on_row_error": (Literal["fail", "record"], '"fail" or "record"'),
     "max_error_rate": (Annotated[float, Field(ge=0, le=1)], "a share from 0 to 1, such as 0.05"),
+    "reuse": (bool | Annotated[timedelta, Field(gt=timedelta())], "True, False or a timedelta above zero"),
+    **dict.fromkeys(
+        ("requests_per_minute", "tokens_per_minute"), (Annotated[float, Field(gt=0)], "a number above zero")
+    ),
     "row_prompt": (str | _Function, "text with {column} in it, or a function"),
     "key": (Annotated[str | _list_of(str), Field(min_length=1)], "column names"),
     "hitl_timeout": (Annotated[timedelta, Field(gt=timedelta())], "a timedelta above zero"),

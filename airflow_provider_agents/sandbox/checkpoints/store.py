@@ -6,7 +6,6 @@ import glob
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -18,7 +17,13 @@ from airflow_provider_agents.address import IDENTITY
 from airflow_provider_agents.errors import SandboxTerminalError
 from airflow_provider_agents.journal.entries import FORMAT, START_AFRESH
 from airflow_provider_agents.journal.values import digest
-from airflow_provider_agents.storage import bucket_required, filesystem, is_local, make_folder, storage_path
+from airflow_provider_agents.storage import (
+    bucket_required,
+    filesystem,
+    make_folder,
+    storage_path,
+    write_whole,
+)
 
 _OWNER = "owner.json"
 
@@ -63,9 +68,9 @@ class CheckpointStore:
         if not self._claimed:
             with bucket_required(self.folder):
                 make_folder(self.folder, self.folder.path)
-                self._write(_OWNER, json.dumps(self._owner).encode())
+                write_whole(self.folder, _OWNER, json.dumps(self._owner).encode())
             self._claimed = True
-        self._write(name := hashlib.sha256(data).hexdigest(), data)
+        write_whole(self.folder, name := hashlib.sha256(data).hexdigest(), data)
         return name
 
     def get(self, name: str) -> bytes:
@@ -79,19 +84,3 @@ class CheckpointStore:
         if hashlib.sha256(data).hexdigest() != name:
             raise SandboxTerminalError(f"The checkpoint object {name} in {self.folder} is corrupt. {START_AFRESH}")
         return data
-
-    def _write(self, name: str, data: bytes | bytearray) -> None:
-        fs, path = filesystem(self.folder), f"{self.folder.path}/{name}"
-        if not is_local(self.folder):
-            fs.pipe_file(path, bytes(data))
-            return
-        # An object store's write is whole or absent. A file's must be made so, since it may replace one in use.
-        with open(partial := f"{path}.{uuid.uuid4().hex}", "wb", opener=_private) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o660)

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_provider_agents.databases import connect
+from airflow_provider_agents.databases import connect, patiently
 from airflow_provider_agents.tables.sources import Rows, RowSource
 
 
@@ -21,7 +21,7 @@ class SQLSource(RowSource):
 
     @contextmanager
     def read(self) -> Iterator[Rows]:
-        with closing(connect(self.conn_id)) as database:
+        with closing(patiently(lambda: connect(self.conn_id))) as database:
             description, values = database.select(self.sql.strip().rstrip(";"), self.parameters, batch=200)
             types = {column[0]: database.kind_of_result(column) or str for column in description}
             yield Rows([column[0] for column in description], values, "the query", types)

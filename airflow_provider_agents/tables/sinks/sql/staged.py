@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import TypeAlias
 
-from airflow_provider_agents.databases import connect
+from airflow_provider_agents.databases import connect, patiently
 from airflow_provider_agents.databases.base import Database
 from airflow_provider_agents.databases.cells import cell_of
 from airflow_provider_agents.databases.schema import TableColumn, TableName
@@ -67,6 +67,9 @@ class StagedSink(RowSink):
         """No connection is open."""
 
     def write(self, rows: list[Row], before_commit: Callable[[], None]) -> None:
+        patiently(lambda: self._write(rows, before_commit))
+
+    def _write(self, rows: list[Row], before_commit: Callable[[], None]) -> None:
         with closing(connect(self._conn_id)) as database:
             stage = Stage(database, self._table, self._keys, list(self._columns.values())[len(self._keys) :])
             for batch in self._batches(rows, lambda row: row.key | self._shape.values(row)):

@@ -17,11 +17,11 @@ _KEYS_PER_QUERY = 200
 
 def refuse_twins(table: str, spool: Spool, are_distinct: Callable[[list[Key]], bool]) -> None:
     """Those that any usual collation might confuse are picked here, and it is the database that decides."""
-    counts = Counter(hash(_folded(tuple(row.key.values()))) for row in spool.without_prompts())
+    counts = Counter(hash(_folded(key)) for key in spool.all_keys())
     if len(counts) == counts.total():
         return
     groups: defaultdict[Key, list[Key]] = defaultdict(list)
-    for key in (tuple(row.key.values()) for row in spool.without_prompts()):
+    for key in spool.all_keys():
         if counts[hash(folded := _folded(key))] > 1:
             groups[folded].append(key)
     for batch in _batches(groups.values()):

@@ -1,0 +1,68 @@
+"""A model's reply as the data of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic_ai import ModelMessage, ModelResponse, UserPromptPart
+from pydantic_ai.durable_exec import JSON_CODEC
+
+from airflow_provider_agents.journal.entries import Entry, Usage
+from airflow_provider_agents.journal.values import clip, without_zeros
+
+
+def fill_reply(
+    entry: Entry, data: Any, messages: Sequence[ModelMessage], priced: ModelResponse | None = None
+) -> dict[str, Any]:
+    """Fill in a model step, and return the details for the observer.
+
+    :param priced: The same reply as an object with its price, if that is at hand.
+    """
+    entry.data = data
+    reply = entry.reply
+    _make_call_ids_unique(reply["parts"])
+    entry.usage = Usage.of(priced.usage, requests=1) if priced else usage_of(reply)
+    reply["usage"] = without_zeros(reply["usage"])
+    for fields in (reply, *reply["parts"]):
+        _drop_unset(fields)
+    if prompts := [part.content for part in messages[-1].parts if isinstance(part, UserPromptPart)]:
+        entry.shown = {"Prompt": clip("\n".join(map(_text, prompts)))}
+    said = [part["content"] for part in reply["parts"] if part["part_kind"] == "text"]
+    return {"text": "\n".join(said)} if said else {}
+
+
+def usage_of(reply: dict[str, Any]) -> Usage:
+    """Record the price with the reply, so that a replay reports what was paid."""
+    usage = with_price(JSON_CODEC.load(ModelResponse, reply)).usage
+    if usage.cost is not None:
+        reply["usage"]["cost"] = str(usage.cost)
+    return Usage.of(usage, requests=1)
+
+
+def with_price(response: ModelResponse) -> ModelResponse:
+    if response.usage.cost is None and response.model_name:
+        with suppress(LookupError, ValueError):
+            response.usage.cost = response.cost().total_price
+    return response
+
+
+def _text(prompt: Any) -> str:
+    parts = [prompt] if isinstance(prompt, str) else prompt
+    return "\n".join(part if isinstance(part, str) else f"({type(part).__name__})" for part in parts)
+
+
+def _make_call_ids_unique(parts: list[dict[str, Any]]) -> None:
+    """Tell apart calls that the model gave one id."""
+    ids = set()
+    for position, part in enumerate(parts):
+        if part["part_kind"] == "tool-call":
+            if part["tool_call_id"] in ids:
+                part["tool_call_id"] += f"_{position}"
+            ids.add(part["tool_call_id"])
+
+
+def _drop_unset(fields: dict[str, Any]) -> None:
+    for name in [name for name, value in fields.items() if value is None and name != "content"]:
+        del fields[name]

@@ -1,0 +1,1 @@
+"""Sending rows' requests through a provider's batch API, one batch for each turn."""

@@ -1,0 +1,126 @@
+"""The model that a row meets when the task has `batch=True`."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from pydantic_ai import ModelAPIError, ModelMessage, ModelResponse, ModelSettings, RunContext
+from pydantic_ai.exceptions import ModelRateLimitError
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.batch import BatchRequest, BatchResult, EncodedBatchRequest
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
+
+from airflow_provider_agents.errors import AgentConfigError, Queued, SourceError
+from airflow_provider_agents.journal.entries import ROOT_AGENT, Entry
+from airflow_provider_agents.journal.scope import Scope, running_request
+from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.tables.batches.tray import Tray
+from airflow_provider_agents.tables.blame import RowAlwaysFails
+from airflow_provider_agents.tables.estimates import Estimator, RequestSize
+
+MOST_BATCHES_PER_REQUEST = 3
+
+
+def require_batch_api(model: Model) -> None:
+    if isinstance(model, FallbackModel):
+        raise AgentConfigError("batch=True cannot be used with fallback connections. Set fallback_conn_ids=[].")
+    if model.batch_max_requests is None:
+        way_out = "Use a model of OpenAI (as 'openai:', not 'openai-chat:'), Anthropic or Gemini, or drop batch=True."
+        raise AgentConfigError(f"the model {model.model_id} has no batch API. {way_out}")
+
+
+class BatchedModel(WrapperModel):
+    """A model that answers a row from the last batch's results, or else queues its request and stops the row.
+
+    Sub-agents, and capabilities that ask the model for themselves, are passed through.
+    """
+
+    def __init__(self, wrapped: Model) -> None:
+        super().__init__(wrapped)
+        self.estimator = Estimator(wrapped, in_a_batch=True)
+        self.outbox: Tray[tuple[EncodedBatchRequest, RequestSize]] = Tray()
+        self.inbox: Tray[tuple[str, BatchResult]] = Tray()
+        """Each result, with the id of its batch."""
+        self.has_delivered = False
+        self.lost_batch: tuple[str, str] | None = None
+        """The id and the error of a batch that did not give a result for each request."""
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        running = running_request.get()
+        if running is None or running[0].agent != ROOT_AGENT:
+            return await self.wrapped.request(messages, model_settings, model_request_parameters)
+        scope, step = running
+        request = BatchRequest(
+            custom_id=_id_of(scope, step),
+            messages=messages,
+            model_settings=model_settings,
+            model_request_parameters=model_request_parameters,
+        )
+        size = RequestSize.of(messages, model_settings, model_request_parameters)
+        if received := self.inbox.get(request.custom_id):
+            self.has_delivered = True
+            if response := await self._read(scope, step, request, *received):
+                self.estimator.learn(size, response)
+                return response
+        elif self.lost_batch:
+            await _count_miss(scope, step, self.lost_batch[0], SourceError(self.lost_batch[1]))
+        self.outbox.put(request.custom_id, (await self.wrapped.batch_encode(request), size))
+        scope.suspended = Queued()
+        raise scope.suspended
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        raise AgentConfigError("batch=True cannot stream. Drop it, or whatever handles the stream's events.")
+        yield
+
+    async def _read(
+        self, scope: Scope, step: Entry, request: BatchRequest, batch_id: str, result: BatchResult
+    ) -> ModelResponse | None:
+        """Return the reply, or None if the request is to go in the next batch."""
+        try:
+            return self.wrapped.batch_decode(result, request)
+        except ModelAPIError as error:
+            status = getattr(error, "status_code", 0)
+            if result.status != "errored" or isinstance(error, ModelRateLimitError) or status in (408, 499, 504):
+                final: Exception = SourceError(str(error))  # It is not about this row.
+            elif status >= 500:
+                final = RowAlwaysFails(str(error))
+            else:
+                raise
+        await _count_miss(scope, step, batch_id, final)
+        return None
+
+
+def _id_of(scope: Scope, step: Entry) -> str:
+    """A reply that was taken back must not be given again, so each asking has an id of its own."""
+    log = scope.journal
+    askings = sum((entry.scope, entry.step) == (scope.path, step.step) for entry in log.steps.invalidated)
+    terms = sorted(item for item in step.fingerprint.items() if item[0] != "tools")  # Replay allows that to change.
+    return digest(log.head.id, scope.path, step.step, terms, askings, length=32)
+
+
+async def _count_miss(scope: Scope, step: Entry, batch_id: str, final: Exception) -> None:
+    """Record that a batch did not answer a request, and raise `final` if this try has sent it often enough."""
+    prefix = f"unanswered:{step.turn}:"
+    if not scope.find(prefix + batch_id):
+        shown = {"Error": str(final)[:200]}
+        entry = scope.entry("operation", prefix + batch_id, f"a batch for {step.label}", ok=False, shown=shown)
+        await scope.journal.append(entry)
+    this_try = scope.journal.head.try_number
+    misses = sum(entry.step.startswith(prefix) and entry.try_number == this_try for entry in scope.own_steps())
+    if misses >= MOST_BATCHES_PER_REQUEST:
+        raise type(final)(f"{misses} batches gave no reply to a request. The last said: {final}")

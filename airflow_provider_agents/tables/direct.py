@@ -1,0 +1,81 @@
+"""A row of a plain agent, asked without pydantic-ai's agent graph, which costs more than the request does.
+
+Only the usual reply is read here. For any other the row runs as an agent, and that replays the recorded reply.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_ai import ModelResponse, TextPart, ThinkingPart, ToolCallPart
+from pydantic_ai.durable_exec import JSON_CODEC
+from pydantic_ai.models.fallback import FallbackModel
+from typing_extensions import TypedDict
+
+from airflow_provider_agents.journal.entries import Entry
+from airflow_provider_agents.journal.fingerprint import prompt_digest
+from airflow_provider_agents.journal.replies import fill_reply, with_price
+from airflow_provider_agents.journal.scope import Scope
+from airflow_provider_agents.runtime.spec import RunSpec
+from airflow_provider_agents.tables.first_request import FirstRequest
+
+_PLAIN_PARAMS = {"instructions": str, "system_prompt": str, "model_settings": dict, "retries": object, "name": object}
+
+
+class UnusualReply(Exception):
+    """A signal that the reply needs the agent: it is invalid or cut off, or has several parts."""
+
+
+def is_plain(spec: RunSpec) -> bool:
+    """Whether an agent is only a prompt, settings and an output type, with no code that runs beside them."""
+    limits = spec.limits
+    return (
+        not (spec.plan.toolsets or spec.plan.subagents or spec.capabilities or spec.instrumentation or spec.history)
+        and all(isinstance(value, _PLAIN_PARAMS.get(name, ())) for name, value in spec.agent_params.items())
+        and not isinstance(spec.models[None, None], FallbackModel)
+        and not (limits and (limits.count_tokens_before_request or limits.per_request_input_tokens_limit))
+    )
+
+
+class DirectRunner:
+    """What sends a row's prompt in the request that the agent would have built."""
+
+    def __init__(self, spec: RunSpec, first: FirstRequest) -> None:
+        self._model = spec.models[None, None]
+        self._first = first
+        self._is_text = spec.output_type is str
+        self._tool = next(iter(first.parameters.output_tools), None)
+        self._wrapper = self._tool and self._tool.outer_typed_dict_key
+        arguments: Any = TypedDict("Output", {self._wrapper: spec.output_type}) if self._wrapper else spec.output_type  # type: ignore[operator]
+        self._adapter: TypeAdapter[Any] = TypeAdapter(arguments)
+
+    async def run(self, prompt: str, scope: Scope) -> Any:
+        """Ask, record the reply, and return the output."""
+        first = self._first
+        messages = first.messages_for(prompt)
+        replies: list[ModelResponse] = []
+
+        async def request(entry: Entry) -> dict[str, Any]:
+            response = await self._model.request(messages, first.settings, first.parameters)
+            response.run_id = messages[-1].run_id
+            replies.append(with_price(response))
+            return fill_reply(entry, JSON_CODEC.dump(ModelResponse, response), messages, response)
+
+        scope.result_terms |= first.terms
+        await scope.model_request(first.fingerprint | {"prompt": prompt_digest(messages)}, request)
+        try:
+            return self._output_of(replies[0])
+        except Exception:
+            raise UnusualReply from None
+
+    def _output_of(self, response: ModelResponse) -> Any:
+        if response.finish_reason in (None, "stop", "tool_call") and response.state == "complete":
+            match [part for part in response.parts if not isinstance(part, ThinkingPart)]:
+                case [TextPart(content=text)] if self._is_text and text.strip():
+                    return text
+                case [ToolCallPart(tool_name=name, args=args)] if self._tool and name == self._tool.name and args:
+                    adapter = self._adapter
+                    output = adapter.validate_json(args) if isinstance(args, str) else adapter.validate_python(args)
+                    return output[self._wrapper] if self._wrapper else output
+        raise UnusualReply

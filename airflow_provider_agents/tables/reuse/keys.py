@@ -1,0 +1,61 @@
+"""What makes two requests the same: one hash for the agent, and one for a row's prompt."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_ai import BinaryContent, Tool
+from pydantic_ai.models.fallback import FallbackModel
+
+from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.runtime.attachments import attach, has_references
+from airflow_provider_agents.runtime.spec import RunSpec
+from airflow_provider_agents.runtime.terms import code_of, hash_of
+from airflow_provider_agents.validation.walk import walk
+
+
+def agent_key(spec: RunSpec, first_request: Mapping[str, str]) -> str:
+    """Hash all but the prompt: what a first request shows the model, and the code that acts on its replies.
+
+    :param first_request: The terms of a row's result, which include the hashes of such a request.
+    """
+    models = [
+        [(it.model_id, it.base_url) for it in (model.models[:1] if isinstance(model, FallbackModel) else [model])]
+        for model in spec.models.values()
+    ]
+    nodes = walk({**spec.live, "capabilities": spec.capabilities, "agent_params": spec.agent_params})
+    functions = [node.function for node, _ in nodes if isinstance(node, Tool)]
+    functions += _functions_in([spec.agent_params, TypeAdapter(spec.output_type).core_schema], set())
+    code = sorted(digest(code_of(function.__code__)) for function in functions if hasattr(function, "__code__"))
+    shown = {name: value for name, value in first_request.items() if name != "prompt"}
+    output = TypeAdapter(spec.output_type).json_schema(by_alias=False, mode="serialization")
+    return digest(sorted(shown.items()), models, code, hash_of(output), length=32)
+
+
+async def prompt_key(prompt: Any) -> str:
+    """Hash a prompt. A file counts by its content, and not by its name."""
+    if not isinstance(prompt, str):
+        parts = await asyncio.to_thread(attach, prompt) if has_references(prompt) else prompt
+        prompt = [
+            (it.media_type, hashlib.sha256(it.data).hexdigest(), it.vendor_metadata)
+            if isinstance(it, BinaryContent)
+            else it
+            for it in parts
+        ]
+    return digest(prompt, length=32)
+
+
+def _functions_in(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield the users' functions in nested data, such as the validators in a pydantic schema."""
+    if inspect.isroutine(value):
+        if not (getattr(value, "__module__", None) or "").startswith("pydantic"):
+            yield value
+    elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _functions_in(item, seen)

@@ -1,0 +1,40 @@
+"""What a table task is given, besides its agent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from airflow_provider_agents.storage import Location
+from airflow_provider_agents.tables.columns import Layout
+from airflow_provider_agents.tables.prompts import RowPrompt
+from airflow_provider_agents.tables.shards import Shard
+from airflow_provider_agents.tables.sources import RowSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSpec:
+    """The arguments of a table task that are about its rows. Its rates and its path are those of its shard."""
+
+    source: RowSource
+    key: Sequence[str]
+    row_prompt: str | RowPrompt
+    render: Callable[[str], Any]
+    """Renders a Jinja template with the task's context."""
+    output_conn_id: str | None
+    """That of the database, or of the storage."""
+    output_table: str | None
+    output_path: Location | None
+    layout: Layout
+    concurrency: int
+    record_errors: bool
+    max_error_rate: float | None
+    reuse: bool | timedelta
+    batch: tuple[str, str | None] | None
+    """With `batch=True`, the connection id and the model id."""
+    sample: int | None
+    shard: Shard
+    requests_per_minute: float | None
+    tokens_per_minute: float | None

@@ -1,0 +1,214 @@
+"""batch=True, with each provider's real SDK. What was bought is the server's own count."""
+
+import itertools
+from datetime import timedelta
+
+import pytest
+from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
+from pydantic_ai import FunctionToolset, UsageLimitExceeded
+
+from airflow_provider_agents.testing import ScriptedModel, call, run_task
+from airflow_provider_agents.testing.task import Instance
+from tests.selection import skip_if_quick
+from tests.support import batch_api
+from tests.support.agents import DyingStore, clear, retry
+from tests.support.tables import labelling, notes
+
+LOOKED_UP = []
+everywhere = pytest.mark.parametrize("provider", batch_api.MODELS)
+
+
+async def lookup(key: str) -> str:
+    LOOKED_UP.append(key)
+    return key.upper()
+
+
+TOOLS = {"toolsets": [FunctionToolset([lookup])]}
+
+
+@pytest.fixture
+def provider():
+    return "openai"
+
+
+@pytest.fixture
+def server(request, provider, monkeypatch, storage):
+    skip_if_quick(request)
+    LOOKED_UP.clear()
+    monkeypatch.setattr("airflow_provider_agents.tables.batches.rounds.SHORTEST_WAIT", timedelta())
+    with batch_api.serving() as server:
+        monkeypatch.setenv("AIRFLOW_CONN_LLM", server.connection(provider))
+        yield server
+
+
+@pytest.fixture
+def lite(new_db):
+    return notes(new_db("sqlite"), ["a", "é", "c"])
+
+
+def batched(**arguments):
+    return labelling(llm_conn_id="llm", batch=True, **arguments)
+
+
+def results(db):
+    return [result for (result,) in db("SELECT result FROM labels ORDER BY id")]
+
+
+def deferred(instance, *, resumed=False):
+    with pytest.raises(TaskDeferred):
+        instance.attempt(resumed=resumed)
+    return instance
+
+
+def to_the_end(instance):
+    while True:
+        try:
+            return instance.attempt(resumed=True)
+        except TaskDeferred:
+            continue
+
+
+@everywhere
+def test_each_turn_of_all_rows_is_one_batch_at_half_price(server, lite, provider):
+    notes(lite, bodies := [f"n{n}" for n in range(30)])
+    run = run_task(batched(**TOOLS))
+    assert (server.sizes, server.live, run.deferrals, sorted(LOOKED_UP)) == ([30, 30], [], 2, sorted(bodies))
+    assert (results(lite), run.output["rows"]) == ([f"{body}:{body.upper()}" for body in bodies], 30)
+    price_in, price_out = batch_api.PRICES[provider]
+    live = 60 * (1000 * price_in + 100 * price_out) / 10**6
+    assert (run.xcom["usage"]["requests"], run.xcom["usage"]["cost"]) == (60, pytest.approx(live / 2))
+
+
+def test_a_poll_reads_no_row_and_is_no_request(server, lite):
+    server.holds = True
+    instance = deferred(Instance(batched()))
+    lite("ALTER TABLE notes RENAME TO away")
+    deferred(instance, resumed=True)
+    lite("ALTER TABLE away RENAME TO notes")
+    server.holds = False
+    assert (to_the_end(instance).xcom["usage"]["requests"], server.polls) == (3, 2)
+
+
+def test_a_batch_is_split_only_at_the_providers_limit(server, lite, monkeypatch):
+    monkeypatch.setattr("pydantic_ai.models.openai.OpenAIResponsesModel.batch_max_requests", 2)
+    assert (run_task(batched()).deferrals, server.sizes) == (1, [2, 1])
+
+
+@everywhere
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_after_a_lost_reply_a_batch_is_found_again_or_known_to_be_missing(server, lite, provider, moment):
+    body = {"input": [{"role": "user", "content": "x"}], "model": "m"}
+    body |= {"messages": body["input"], "contents": body["input"]}
+    server.make(provider, "pydantic-ai-batch", [(f"other{n}", body) for n in range(3)])  # Someone else's, of that size.
+    faults = iter([500])
+    server.on = lambda now: next(faults, None) if now == moment else None
+    assert (run_task(batched()).tries, server.sizes, results(lite)) == (1, [3, 3], ["a:None", "é:None", "c:None"])
+
+
+def test_where_the_provider_cannot_tell_the_task_says_so_and_a_clear_sends_again(server, lite):
+    server.on, server.lists = lambda now: 500 if now == "after" else None, False
+    instance = deferred(Instance(batched()))
+    with pytest.raises(AirflowFailException, match=r"no telling whether it was made.*Clearing the task sends"):
+        to_the_end(instance)
+    server.on = lambda now: None
+    assert (server.sizes, clear(instance).finish().output["rows"], server.sizes) == ([3], 3, [3, 3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"reuse": True}])
+def test_no_request_is_bought_twice_wherever_the_task_dies(server, lite, options, monkeypatch, tmp_path):
+    for fatal in itertools.count(1):
+        monkeypatch.setenv("AIRFLOW__AGENTS__CHECKPOINT_PATH", str(tmp_path / str(fatal)))
+        notes(lite, ["a", "b", "a"])("DROP TABLE IF EXISTS labels")
+        server.bought.clear()
+        store = DyingStore(fatal, lands=bool(fatal % 2))
+        run = Instance(batched(**TOOLS, **options), None, store).finish()
+        assert server.bought == {(key, turn): 1 + (key == "a" and not options) for key in "ab" for turn in (1, 2)}
+        assert (results(lite), run.xcom["usage"]["requests"]) == (["a:A", "b:B", "a:A"], server.bought.total())
+        if run.tries == 1:
+            break
+    assert fatal > 15
+
+
+@everywhere
+def test_expired_and_failed_items_go_in_the_next_batch_and_a_refused_one_does_not(server, lite):
+    notes(lite, ["fine", "late", "shaky", "broken", "bad"])
+    once = {"late": "expired", "shaky": 500}
+    server.outcome = lambda prompt: once.pop(prompt, None) or {"broken": 500, "bad": 400}.get(prompt)
+    run = run_task(batched(on_row_error="record"))
+    assert (server.sizes, run.output["errors"], run.output["rows"]) == ([5, 3, 1], 2, 5)
+    assert results(lite) == ["fine:None", "late:None", "shaky:None", None, None]
+
+
+def test_items_that_always_expire_fail_the_try_and_are_no_rows_error(server, lite):
+    server.outcome = lambda prompt: "expired" if prompt == "c" else None
+    with pytest.raises(ConnectionError, match="3 batches gave no reply"):
+        run_task(batched(on_row_error="record"))
+    assert (server.sizes, results(lite)) == ([3, 1, 1], ["a:None", "é:None"])
+
+
+@everywhere
+@pytest.mark.parametrize("retries", [0, 1])
+def test_only_a_task_that_fails_for_good_cancels_its_batch(server, lite, retries):
+    server.holds = True
+    instance = deferred(Instance(batched(retries=retries)))
+    context = {"ti": instance, "task_state_store": instance.store}
+    with pytest.raises(Exception, match="ran out"):
+        instance.task.resume_execution("__fail__", {"error": "Time ran out"}, context)
+    assert server.jobs["b0"].is_cancelled == (not retries)
+
+
+def test_a_model_with_no_batch_api_is_refused_before_any_request(server, lite):
+    with pytest.raises(AirflowFailException, match=r"openai.*gpt-4o-mini has no batch API"):
+        run_task(batched(model_id="openai-chat:gpt-4o-mini"))
+    assert (server.live, server.sizes) == ([], [])
+
+
+def test_rows_that_come_or_go_during_the_wait_neither_prolong_the_run_nor_count(server, lite, log):
+    lite("ALTER TABLE notes ADD result TEXT")
+    once = {"c": "expired"}
+    server.outcome = lambda prompt: once.pop(prompt, None)
+    instance = deferred(Instance(batched(sql="SELECT * FROM notes WHERE result IS NULL", output_table="notes")))
+    lite("INSERT INTO notes VALUES (7, 'new', NULL)", "DELETE FROM notes WHERE body = 'a'")
+    run = to_the_end(instance)
+    assert lite("SELECT result FROM notes ORDER BY id") == [("é:None",), ("c:None",), (None,)]
+    assert (run.output["rows"], server.sizes, run.xcom["usage"]["requests"]) == (2, [3, 1], server.bought.total())
+    assert "1 rows left the source" in str(log)
+
+
+def test_a_prompt_that_never_stays_the_same_stops_the_task(server, lite):
+    count = itertools.count()
+    with pytest.raises(AirflowFailException, match="differs each time"):
+        run_task(batched(row_prompt=lambda row: str(next(count))))
+    assert server.sizes == [3, 3]
+    assert run_task(batched(row_prompt="{{ clock() }} {body}"), context={"clock": count.__next__}).deferrals == 1
+
+
+def test_a_batch_holds_no_more_than_the_budget_has_room_for(server, lite):
+    notes(lite, map(str, range(40)))
+    with pytest.raises(UsageLimitExceeded, match="cost_limit"):
+        run_task(batched(usage_limits={"cost_limit": 0.002}))
+    each = (1000 * 0.15 + 100 * 0.6) / 10**6 / 2
+    assert len(results(lite)) == server.bought.total() == int(0.002 / each)
+
+
+def test_a_file_is_written_whole_after_the_last_batch(server, lite, tmp_path):
+    once = {"c": "expired"}
+    server.outcome = lambda prompt: once.pop(prompt, None)
+    assert run_task(batched(output_table=None, output_path=f"{tmp_path}/a.jsonl")).output["rows"] == 3
+    assert len((tmp_path / "a.jsonl").read_text().splitlines()) == 3
+
+
+def test_a_reply_that_the_table_refused_is_not_taken_from_its_batch_again(server, lite):
+    lite("CREATE TABLE labels (id INTEGER, result TEXT CHECK (result <> 'c:None'))")
+    instance = Instance(batched(retries=1))
+    with pytest.raises(Exception, match="The table refused"):
+        to_the_end(deferred(instance))
+    lite("DROP TABLE labels")
+    run = to_the_end(deferred(retry(instance)))
+    assert (server.sizes, run.xcom["usage"]["requests"], len(results(lite))) == ([3, 1], 4, 3)
+
+
+def test_a_scripted_model_can_stand_in(lite):
+    model = ScriptedModel(lambda turn: call("lookup", key=turn.prompt), lambda turn: turn.results[0])
+    assert (run_task(batched(**TOOLS), model).deferrals, results(lite)) == (2, ["A", "É", "C"])
