@@ -19,8 +19,8 @@ def get_provider_info() -> dict[str, Any]:
                 "description": "Settings of the agents provider.",
                 "options": {
                     "checkpoint_path": {
-                        "description": "Where sandboxes' checkpoints are kept. Every worker must reach it. "
-                        "The default is agents/checkpoints under Airflow's home.",
+                        "description": "Where sandboxes' checkpoints and tables' results for reuse are kept. "
+                        "Every worker must reach it. The default is agents/checkpoints in Airflow's home.",
                         "version_added": "0.1.0",
                         "type": "string",
                         "example": "s3://aws_default@bucket/airflow/checkpoints",

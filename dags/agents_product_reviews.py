@@ -76,6 +76,7 @@ def agents_product_reviews():
         output_type=Rating,
         output_table="ratings",
         durable=True,
+        reuse=True,  # The next run asks only about new reviews.
     )
 
     @task

@@ -183,8 +183,9 @@ def seal(record: BaseModel) -> dict[str, Any]:
     """Wrap a record for the store. As one string, it reaches any database with its numbers and key order intact."""
     text = dumps(record)
     envelope = {"format": FORMAT, "crc": zlib.crc32(text.encode())}
-    if len(text) > _COMPRESS_ABOVE:
-        return {**envelope, "zlib": base64.b64encode(zlib.compress(text.encode(), 1)).decode()}
+    has_rows = isinstance(record, Entry) and record.kind == "rows"  # Rows are much alike, and there are many.
+    if has_rows or len(text) > _COMPRESS_ABOVE:
+        return {**envelope, "zlib": base64.b64encode(zlib.compress(text.encode(), 6 if has_rows else 1)).decode()}
     return {**envelope, "json": text}
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import tempfile
-from contextlib import AsyncExitStack, closing
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -41,6 +43,17 @@ async def run_table(spec: RunSpec, table: TableSpec, journal: TableJournal, logg
     with task_services(spec, journal, logger, budget) as services:
         async with AsyncExitStack() as stack:
             return await _TableTask(spec, table, journal, logger, services, budget, stack).run()
+
+
+@contextmanager
+def _rarer_collections() -> Iterator[None]:
+    """At Python's usual threshold, looking for garbage among Airflow's objects is a third of a row's CPU."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 20_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class _TableTask:
@@ -82,6 +95,8 @@ class _TableTask:
         if self._rounds:
             await self._rounds.collect()
         await asyncio.to_thread(self._read_source)
+        if self._spool.count and isinstance(self._spool[0].prompt, str):  # The garbage of files must not linger.
+            self._stack.enter_context(_rarer_collections())
         terms = self._terms()
         recorded = journal.result_of_erased_steps()
         if recorded and not differences(recorded.fingerprint, terms):

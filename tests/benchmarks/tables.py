@@ -10,8 +10,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 
-import pyarrow
-import pyarrow.parquet
 from airflow.providers.agents import AgentTableOperator
 
 from airflow_provider_agents.testing import ScriptedModel
@@ -67,6 +65,8 @@ def write_into(path, old_rows):
 
 def read_parquet(path, megabytes):
     """Each row has 100 KB that does not compress."""
+    import pyarrow.parquet
+
     schema = pyarrow.schema([("id", pyarrow.int64()), ("body", pyarrow.string())])
     with pyarrow.parquet.ParquetWriter(path, schema, compression=None) as writer:
         for first in range(0, megabytes * 10, 100):

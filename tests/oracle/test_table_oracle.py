@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 from pydantic import TypeAdapter
-from pydantic_ai import Agent, ModelResponse, ToolCallPart
+from pydantic_ai import Agent, FunctionToolset, ModelResponse, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_core import to_jsonable_python
 
@@ -40,20 +40,28 @@ def is_same(stored, expected):
     return stored == expected or to_jsonable_python(stored) == expected
 
 
+WAYS = [{}, {"toolsets": [FunctionToolset([lambda: 1])]}, {"batch": True}, {"reuse": True}]
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_a_row_holds_what_plain_pydantic_ai_gives_or_the_task_fails(db, name):
+def test_a_row_holds_what_plain_pydantic_ai_gives_or_the_task_fails(db, name, storage):
     output_type, value = values.OUTPUTS[name]
     result = Agent(answering(value), output_type=output_type).run_sync("a")
     plain, (asked,) = result.output, result.response.tool_calls
     model = ScriptedModel(call(asked.tool_name, **asked.args))
     expected = TypeAdapter(output_type).dump_python(plain, mode="json")
     notes(db, ["a"])
-    task = labelling(output_type=output_type, durable=True)
+    way = WAYS[(CASES.index(name) + 2 * (db.kind == "sqlite")) % len(WAYS)]
+    task = labelling(output_type=output_type, durable=True, **way)
     if name in NOT_HELD[db.kind]:
         with pytest.raises(Exception, match="The table refused"):
             run_task(task, model)
         return
     run_task(task, model, crash_at=1)
+    if "reuse" in way:
+        db("DELETE FROM labels")
+        run_task(task, model)
+    assert len(model.requests) == 1
     with db.connect() as connection:
         cursor = connection.execute("SELECT * FROM labels")
         (stored,) = (dict(zip((column[0] for column in cursor.description), row, strict=True)) for row in cursor)

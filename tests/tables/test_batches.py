@@ -1,12 +1,15 @@
 """batch=True, with each provider's real SDK. What was bought is the server's own count."""
 
 import itertools
+import json
 from datetime import timedelta
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 from pydantic_ai import FunctionToolset, UsageLimitExceeded
 
+from airflow_provider_agents.journal.entries import seal, unseal
+from airflow_provider_agents.tables.batches.records import Records
 from airflow_provider_agents.testing import ScriptedModel, call, run_task
 from airflow_provider_agents.testing.task import Instance
 from tests.selection import skip_if_quick
@@ -212,3 +215,20 @@ def test_a_reply_that_the_table_refused_is_not_taken_from_its_batch_again(server
 def test_a_scripted_model_can_stand_in(lite):
     model = ScriptedModel(lambda turn: call("lookup", key=turn.prompt), lambda turn: turn.results[0])
     assert (run_task(batched(**TOOLS), model).deferrals, results(lite)) == (2, ["A", "É", "C"])
+
+
+def test_a_task_that_waited_for_a_batch_in_format_2_goes_on(server, lite, request):
+    """It was saved during its second turn. A batch's `group` has the server's port in it, so that is renewed."""
+    saved = json.loads((request.path.parent.parent / "formats" / "batches-2.json").read_text())
+
+    def records(values):
+        return unseal(Records, json.loads(values["agents/batches"]), "")
+
+    (fresh,) = records(deferred(Instance(batched())).store.values).open
+    old = records(saved["state"])
+    old.open[0].group = old.open[0].batch.group = fresh.group
+    server.jobs = {"b1": batch_api.Job(**saved["job"])}
+    instance = Instance(batched(**TOOLS))
+    instance.store.values = saved["state"] | {"agents/batches": json.dumps(seal(old))}
+    run = instance.attempt(resumed=True)
+    assert (results(lite), LOOKED_UP, run.xcom["usage"]["requests"]) == (["a:A", "é:É", "c:C"], [], 6)

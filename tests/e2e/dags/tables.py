@@ -1,0 +1,35 @@
+import os
+
+from airflow.providers.agents import AgentTableOperator
+from airflow.sdk import DAG
+from pydantic_ai import FunctionToolset
+
+from airflow_provider_agents.testing import ScriptedModel
+from tests.support.facts import note
+
+ROWS = {"conn_id": "db", "sql": "SELECT * FROM notes", "key": "id", "row_prompt": "{body}"}
+
+
+def lookup(key: str) -> str:
+    note("lookups", key)
+    return key.upper()
+
+
+class Noting(AgentTableOperator):
+    """Says which process it is, for the test to kill."""
+
+    def render_template_fields(self, *args, **kwargs):
+        note(self.task_id, os.getpid())
+        return super().render_template_fields(*args, **kwargs)
+
+
+with DAG("batches", default_args={"retries": 3, "retry_delay": 0}):
+    for provider in ("openai", "anthropic", "google"):
+        tools = [FunctionToolset([lookup])]
+        Noting(task_id=provider, llm_conn_id=provider, batch=True, toolsets=tools, output_table=provider, **ROWS)
+
+ScriptedModel(lambda turn: note("asked", turn.prompt) and turn.prompt.upper()).serve("scripted")
+with DAG("shards"):
+    given = {"llm_conn_id": "scripted", "reuse": True, **ROWS}
+    AgentTableOperator.partial(task_id="parts", output_table="parts", **given).expand(shard=[(n, 4) for n in range(4)])
+    AgentTableOperator(task_id="whole", output_table="whole", **given)

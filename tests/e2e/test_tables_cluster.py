@@ -1,0 +1,68 @@
+"""Tables on a real scheduler and triggerer, with PostgreSQL as their database."""
+
+import json
+import os
+import signal
+import time
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+
+from airflow_provider_agents.compat.running import CARDS_ARE_REPLACED
+from tests.support import batch_api
+from tests.support.airflow import until
+from tests.support.tables import notes
+
+pytestmark = [pytest.mark.timeout(900), pytest.mark.skipif(CARDS_ARE_REPLACED, reason="It runs on Airflow 3.3 alone.")]
+
+BODIES = [f"né {n % 15}" for n in range(20)]
+
+
+def killer(airflow, task_id):
+    """Kill the task just before its first batch is made, just after its second is, and at a later poll."""
+    plan = ["before", "after", "after", "poll", "poll"]
+    spared = {1, 3}
+
+    def on(moment):
+        if len(on.met) < len(plan) and moment == plan[len(on.met)]:
+            on.met.append(moment)
+            if len(on.met) - 1 not in spared:
+                os.kill(airflow.facts(task_id)[-1], signal.SIGKILL)
+                return 500
+        return None
+
+    on.met = []
+    return on
+
+
+def test_batches_survive_kills_and_shards_give_the_table_of_one_task(new_airflow, new_db):
+    db, airflow = notes(new_db("postgres"), BODIES), new_airflow("tables.py")
+    airflow.env["AIRFLOW_CONN_DB"] = json.dumps({"conn_type": "postgres", **db.settings})
+    with ExitStack() as stack:
+        servers = {provider: stack.enter_context(batch_api.serving()) for provider in batch_api.MODELS}
+        for provider, server in servers.items():
+            airflow.env[f"AIRFLOW_CONN_{provider.upper()}"] = server.connection(provider)
+            server.on = killer(airflow, provider)
+        stack.enter_context(airflow.serving())
+        stack.enter_context(airflow.started("triggerer", "--skip-serve-logs"))
+
+        batches = airflow.trigger("batches")
+        airflow.trigger("shards")
+        for provider, server in servers.items():
+            until(lambda server=server: len(server.on.met) == 5, "the kills", seconds=400)
+            assert batches.reaches(provider, "success")["try_number"] == 4
+            assert (server.sizes, server.bought) == ([20, 20], Counter((b, turn) for b in BODIES for turn in (1, 2)))
+            assert db(f"SELECT result FROM {provider} ORDER BY id") == [(f"{b}:{b.upper()}",) for b in BODIES]
+            assert "whose id was lost" in batches.log(provider)
+        assert Counter(airflow.facts("lookups")) == Counter(BODIES * 3)
+
+        until(lambda: airflow.api("GET", "/dags/shards/dagRuns/run")["state"] == "success", "the shards")
+        assert db("SELECT * FROM parts ORDER BY id") == db("SELECT * FROM whole ORDER BY id") != []
+        assert Counter(airflow.facts("asked")) == dict.fromkeys(BODIES, 2)
+
+    about = sorted((airflow.home / "agents/checkpoints/reuse-1").glob("*/*/about.json"))
+    for path, changes in zip(about, ({"task_id": "gone"}, {}), strict=True):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"used_at": time.time() - 40 * 86400, **changes}))
+    assert "shards.gone no longer reuses" in airflow.run("agents", "clean").stdout
+    assert [path.exists() for path in about] == [False, True]
