@@ -17,6 +17,7 @@ _MODULES = {
     "AgentOperator": "operators.agent",
     "AgentPlan": "subagents.plan",
     "AgentTableOperator": "operators.table",
+    "AskHumanToolset": "hitl.asking",
     "Checkpoint": "sandbox.checkpoints.options",
     "DockerSandboxBackend": "sandbox.backends.docker",
     "EachFile": "tables.sources.files",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from airflow_provider_agents.errors import JournalError as JournalError
     from airflow_provider_agents.errors import SandboxError as SandboxError
     from airflow_provider_agents.errors import SandboxTerminalError as SandboxTerminalError
+    from airflow_provider_agents.hitl.asking import AskHumanToolset as AskHumanToolset
     from airflow_provider_agents.hooks.a2a import A2ASubagent as A2ASubagent
     from airflow_provider_agents.journal.calls import unsafe_to_repeat as unsafe_to_repeat
     from airflow_provider_agents.journal.tool_step import idempotency_key as idempotency_key

@@ -1,6 +1,7 @@
 """What names a task instance, and where its run page is. Every Airflow process loads this."""
 
 from typing import Any
+from urllib.parse import quote
 
 from airflow.sdk import conf
 
@@ -21,3 +22,9 @@ def title(ti: Any) -> str:
 
 def base_url() -> str:
     return (conf.get("api", "base_url", fallback="") or "").rstrip("/")
+
+
+def page_url(ti: Any) -> str:
+    ids = {name: quote(getattr(ti, name), safe="") for name in ("dag_id", "run_id", "task_id")}
+    index = "" if ti.map_index in (None, -1) else f"?map_index={ti.map_index}"
+    return base_url() + MOUNT + ROUTE.format(**ids) + index

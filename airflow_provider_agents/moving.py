@@ -19,7 +19,6 @@ _MAX_BYTES = "Write max_result_bytes, which bounds what the model sees."
 
 INSTEAD: dict[str, dict[str, str]] = {
     "operator": {
-        "allow_modifications": "Drop it: a reviewer can ask the model for changes, and cannot edit the output.",
         "approval_assigned_users": "Write hitl_assigned_users.",
         "approval_notifiers": "Write hitl_notifiers, whose templates have agent_question.subject and .text.",
         "approval_timeout": "Write hitl_timeout.",

@@ -10,6 +10,9 @@ _ANSWER = (
     Arg(("--reject",), action="store_true", help="Reject it. A rejected output fails the task"),
     Arg(("--reason",), metavar="TEXT", help="Why you reject it"),
     Arg(("--changes",), metavar="TEXT", help="Send an output back to the agent with this feedback"),
+    Arg(("--edit",), metavar="JSON", help="Approve with these changes, if the task has allow_modifications=True"),
+    Arg(("--text",), metavar="TEXT", help="Answer a question that the agent asks in words"),
+    Arg(("--reject-row",), metavar="ROW", action="append", help="Approve a table's rows but for this one, as in id=3"),
 )
 _RUN = (Arg(("dag_id",), help="The Dag"), Arg(("run_id",), help="Its run"))
 _MAP_INDEX = Arg(("--map-index",), type=int, default=-1, help="The instance of a mapped task")

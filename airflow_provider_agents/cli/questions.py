@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import getpass
+import json
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.compat.running import SETTLE
 from airflow_provider_agents.history.questions import keep_reply, open_question
+from airflow_provider_agents.hitl.edits import InvalidAnswer, parsed
 from airflow_provider_agents.hitl.questions import APPROVE, CHANGES, QUESTION_KEY, REJECT, Question
 from airflow_provider_agents.journal.store import PREFIX
 
@@ -28,7 +30,9 @@ def pending(args: Namespace) -> None:
         rows = [
             {
                 **address.identity(ti),
-                **question.model_dump(mode="json", include={"code", "kind", "subject", "deadline", "notice"}),
+                **question.model_dump(
+                    mode="json", include={"code", "kind", "subject", "deadline", "notice", "content", "url"}
+                ),
                 "text": question.text,
             }
             for ti, question in questions
@@ -48,24 +52,52 @@ def pending(args: Namespace) -> None:
 @suppress_logs_and_warning
 @action_cli  # type: ignore[untyped-decorator]
 def answer(args: Namespace) -> None:
-    chosen = {APPROVE: args.approve, REJECT: args.reject, CHANGES: args.changes is not None}
-    if sum(chosen.values()) != 1 or (args.reason is not None and not args.reject):
-        raise SystemExit("Give one of: --approve, --reject [--reason TEXT], --changes TEXT.")
+    accepts = args.approve or any(given is not None for given in (args.edit, args.text, args.reject_row))
+    chosen = {APPROVE: accepts, REJECT: args.reject, CHANGES: args.changes is not None}
+    if sum(chosen.values()) != 1 or (args.reason is not None and not (args.reject or args.reject_row)):
+        raise SystemExit("Give one of: --approve, --reject [--reason TEXT], --changes TEXT, --edit JSON, --text TEXT.")
     choice = next(option for option, given in chosen.items() if given)
     ti, question = _find(args.code.strip().lower())
-    if choice == CHANGES and question.kind == "tool":
-        raise SystemExit("A tool call cannot be changed. Use --reject --reason TEXT: the agent reads the reason.")
-    if choice == CHANGES and not args.changes.strip():
-        raise SystemExit("Say what to change: --changes TEXT.")
+    form = _form(args, choice, question)
     time.sleep(max((ti.updated_at + SETTLE - datetime.now(UTC)).total_seconds(), 0) if ti.updated_at else 0)
     late = question.deadline is not None and datetime.now(UTC) > question.deadline
-    form = {"code": question.code, "comment": args.changes or args.reason or ""}
     if not database.respond(ti, None if late else choice, form, f"cli:{getpass.getuser()}"):
         raise SystemExit(f"Question {question.code} is not open any more.")
     keep_reply(ti)
     if late:
         raise SystemExit(f"Question {question.code} timed out at {question.deadline}, so the task fails.")
-    print(f"Sent {choice!r} for question {question.code} to {ti.dag_id}.{ti.task_id}.")
+    sent = "the answer" if args.text else "the edit" if args.edit else repr(choice)
+    print(f"Sent {sent} for question {question.code} to {ti.dag_id}.{ti.task_id}.")
+    if args.edit or args.reject_row or args.text:
+        print("The task checks it. If it does not fit, `airflow agents pending` shows the question again, with why.")
+
+
+def _form(args: Namespace, choice: str, question: Question) -> dict[str, str]:
+    """Return the answer's fields, or exit if it cannot be one to this question."""
+    if choice == CHANGES and question.kind == "tool":
+        raise SystemExit("A tool call cannot be sent back. Use --reject --reason TEXT: the agent reads the reason.")
+    if args.edit is not None and not question.form:
+        raise SystemExit(
+            "This question takes no edit. For an output or a call, the task needs allow_modifications=True."
+        )
+    misfits = (
+        choice == CHANGES and question.kind != "review",
+        choice == APPROVE and (question.kind == "text") != bool((args.text or "").strip()),
+        args.reject_row and question.kind != "rows",
+    )
+    if any(misfits):
+        raise SystemExit("\n".join(["Answer this question with one of:", *question.commands]))
+    if choice == CHANGES and not args.changes.strip():
+        raise SystemExit("Say what to change: --changes TEXT.")
+    form = {"code": question.code, "comment": args.changes or args.reason or args.text or ""}
+    if args.edit is not None:
+        is_bare_text = isinstance(question.content, str) and not args.edit.lstrip().startswith('"')
+        form["edit"] = json.dumps(args.edit) if is_bare_text else args.edit
+        try:
+            parsed(form["edit"])
+        except InvalidAnswer as error:
+            raise SystemExit(f"Nothing was sent: {error}.") from None
+    return form | ({"reject": json.dumps(args.reject_row)} if args.reject_row else {})
 
 
 def _open_questions() -> Iterator[tuple[database.TaskInstance, Question]]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+import textwrap
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, Field
 
@@ -21,6 +23,10 @@ REPLY_KEY = "reply"
 APPROVE = "Approve"
 CHANGES = "Request changes"
 REJECT = "Reject"
+ANSWER = "Answer"
+"""For a question in words. A card has no such option, so there `APPROVE` stands for it."""
+Kind: TypeAlias = Literal["tool", "review", "text", "rows"]
+_FIELDS = ("code", "comment", "edit", "reject")
 _CARD_CHARS = 15_000  # MySQL holds 64 KB of body, at up to four bytes a character.
 
 
@@ -31,23 +37,35 @@ def visible(text: str) -> str:
 
 
 class Question(BaseModel, frozen=True, defer_build=True):
-    """An output or a tool call that a person is asked about.
+    """What a person is asked: about a tool call, an output or a table's rows, or in an agent's own words.
 
     It is stored as plain JSON, so that it can be read in Airflow's own view of the task state store.
     """
 
     format: int = FORMAT
     code: str
-    kind: Literal["tool", "review"]
+    kind: Kind
     subject: str
     content: Any
-    """The tool call or the output, as JSON data."""
+    """As JSON data: the call, the output, the rows, or the `question` with its `choices`."""
     files: str = ""
     """What was added, changed and deleted in checkpointed sandboxes."""
     deadline: datetime | None = None
     notice: str = ""
     """Why the last answer was not applied."""
+    refused: dict[str, Any] = {}
+    """The edit and the rejected rows of that answer, so that the person need not make them again."""
     max_tries: int = 0
+    form: dict[str, Any] | None = None
+    """If it may be edited, this has the `schema`."""
+    is_last: bool = False
+    """Whether asking for changes would fail the task."""
+    checkpoints: dict[str, str] = {}
+    """Of each sandbox, as it is under review."""
+    assigned: list[str] = []
+    """The names of those who may answer, if not anyone may."""
+    url: str = ""
+    """The task's run page."""
 
     @classmethod
     def load(cls, stored: Any) -> Self:
@@ -61,6 +79,14 @@ class Question(BaseModel, frozen=True, defer_build=True):
     @property
     def content_text(self) -> str:
         content = self.content
+        if self.kind == "text":
+            content = "\n".join([content["question"], *(f"- {choice}" for choice in content["choices"])])
+        elif self.kind == "rows":
+            outputs = (json.dumps(row["output"], ensure_ascii=False) for row in content)
+            content = "\n\n".join(
+                f"{r['row']}: {o}\n{textwrap.indent(r['prompt'], '  > ')}"
+                for r, o in zip(content, outputs, strict=True)
+            )
         return visible(content if isinstance(content, str) else json.dumps(content, indent=2, ensure_ascii=False))
 
     @property
@@ -69,7 +95,9 @@ class Question(BaseModel, frozen=True, defer_build=True):
 
     @property
     def commands(self) -> list[str]:
-        flags = ["--approve", "--reject --reason TEXT", *(["--changes TEXT"] if self.kind == "review" else [])]
+        flags = ["--text TEXT" if self.kind == "text" else "--approve", "--reject --reason TEXT"]
+        flags += {"review": ["--changes TEXT"], "rows": ["--reject-row ROW --reason TEXT"]}.get(self.kind, [])
+        flags += ["--edit JSON"] if self.form else []
         return [f"airflow agents answer {self.code} {flag}" for flag in flags]
 
     def card(self, *, replaceable: bool) -> dict[str, Any]:
@@ -79,20 +107,30 @@ class Question(BaseModel, frozen=True, defer_build=True):
         paragraphs = [self.notice, f"{fence}\n{text[:_CARD_CHARS]}\n{fence}"]
         if len(text) > _CARD_CHARS:
             paragraphs.append("**This is only the beginning.** Read all of it in the Agent tab.")
+        if self.kind == "text":
+            paragraphs.append("Write your answer as the comment, and choose Approve.")
         if not replaceable:
             paragraphs.append(
                 f"This card always shows the task's first question, `{self.code}`. If that was answered and the task "
                 "waits again, a later one is open. Read and answer it in the task's **Agent** tab, or read it with "
                 "`airflow agents pending` and put its code in the form below."
             )
-        options = [APPROVE, REJECT] if replaceable and self.kind == "tool" else [APPROVE, CHANGES, REJECT]
+        options = [APPROVE, REJECT] if replaceable and self.kind != "review" else [APPROVE, CHANGES, REJECT]
+        more = (
+            {"edit": _param("", "To approve with an edit: JSON of what changes. The Agent tab has a form.")}
+            if self.form
+            else {}
+        )
+        if self.kind == "rows":
+            more["reject"] = _param("", 'To approve all but some rows: a JSON list of those, such as ["id=3"].')
         return {
             "subject": f"{self.subject} [{self.code}]",
             "body": "\n\n".join(filter(None, paragraphs)),
             "options": options,
             "params": {
                 "code": _param(self.code, "The code of the question that you are answering."),
-                "comment": _param("", "What to change, or why you reject. The agent reads it."),
+                "comment": _param("", "Your answer, what to change, or why you reject. The agent reads it."),
+                **more,
             },
         }
 
@@ -114,6 +152,11 @@ class Reply(BaseModel, frozen=True, defer_build=True):
     """None when the time ran out."""
     code: str = ""
     comment: str = ""
+    edit: str | None = None
+    """As JSON."""
+    rejected_rows: list[str] = []
+    other_fields: list[str] = []
+    """The names of what else was filled in, which may have been meant as an edit."""
     by: dict[str, Any] | None = None
     at: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
@@ -130,6 +173,9 @@ class Reply(BaseModel, frozen=True, defer_build=True):
             choice=", ".join(event.get("chosen_options") or []),
             code=str(form.get("code") or "").strip().lower(),
             comment=str(form.get("comment") or "").strip(),
+            edit=_as_text(form.get("edit")),
+            rejected_rows=_names(form.get("reject")),
+            other_fields=[name for name, value in form.items() if name not in _FIELDS and value not in (None, "")],
             by=event.get("responded_by_user"),
             at=event.get("responded_at") or datetime.now(UTC),
         )
@@ -142,8 +188,14 @@ class Answer(BaseModel, frozen=True, defer_build=True):
     """That of its question. In format 1, a call was shown as the model wrote it, and not as it would run."""
     code: str
     content: Any = None
-    decision: Literal["approve", "changes", "reject", "timeout"]
+    decision: Literal["approve", "changes", "reject", "timeout", "answer"]
     comment: str = ""
+    kind: Kind | None = None
+    subject: str = ""
+    edit: str | None = None
+    """As the person sent it."""
+    edited: Any = None
+    """What `content` became, as JSON data."""
     by: dict[str, Any] | None = None
     at: datetime
 
@@ -156,6 +208,18 @@ def _readable(stored: Any, name: str) -> Any:
     if stored["format"] > FORMAT:
         raise JournalError(f"The {name} has format {stored['format']}. Upgrade airflow-provider-agents here.")
     return stored
+
+
+def _as_text(edit: Any) -> str | None:
+    """A form's field holds JSON text, and a program may send the data itself."""
+    return None if edit is None else (edit.strip() or None) if isinstance(edit, str) else json.dumps(edit)
+
+
+def _names(given: Any) -> list[str]:
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            given = json.loads(given)
+    return [str(name) for name in (given if isinstance(given, list) else [given]) if name not in (None, "")]
 
 
 def _param(value: str, description: str) -> dict[str, Any]:

@@ -20,12 +20,12 @@ def as_json(value: Any) -> Any:
     """Return a value as JSON data. A record shows what it holds, whatever its serializers would hide or round."""
     if isinstance(value, RootModel):
         return as_json(value.root)
-    if _is_record(value):
-        fields = {field.key: getattr(value, field.name) for field in _fields(value)}
+    if is_record(value):
+        fields = {field.key: getattr(value, field.name) for field in fields_of(value)}
         computed = {name: getattr(value, name) for name in getattr(type(value), "model_computed_fields", ())}
         return as_json(fields | (getattr(value, "model_extra", None) or {}) | computed)
     if isinstance(value, dict):
-        return {_key(key): as_json(item) for key, item in value.items()}
+        return {key_of(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
     if isinstance(value, set | frozenset):  # Their order differs between processes.
@@ -75,15 +75,15 @@ def _restored(value: Any, seen: Any, *, may_change: bool) -> Any:
     """Return a copy in which only the parts that differ from what was seen are replaced. No validator runs."""
     if as_json(value) == seen:
         return value
-    if _is_record(value):
+    if is_record(value):
         record = copy.copy(value)
-        for field in _fields(value):
+        for field in fields_of(value):
             part = seen if isinstance(value, RootModel) else seen[field.key]
             item = _restored(getattr(value, field.name), part, may_change=may_change or field.is_generated)
             object.__setattr__(record, field.name, item)
         return record
-    if isinstance(value, dict) and set(map(_key, value)) == set(seen):
-        return {key: _restored(item, seen[_key(key)], may_change=may_change) for key, item in value.items()}
+    if isinstance(value, dict) and set(map(key_of, value)) == set(seen):
+        return {key: _restored(item, seen[key_of(key)], may_change=may_change) for key, item in value.items()}
     if isinstance(value, list | tuple) and len(value) == len(seen):
         items = (_restored(item, part, may_change=may_change) for item, part in zip(value, seen, strict=True))
         return getattr(value, "_make", type(value))(items)  # A named tuple has `_make`.
@@ -106,11 +106,11 @@ class _Field(NamedTuple):
     is_generated: bool
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     return isinstance(value, BaseModel) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
 
 
-def _fields(record: Any) -> Iterator[_Field]:
+def fields_of(record: Any) -> Iterator[_Field]:
     if (described := getattr(type(record), "__pydantic_fields__", None)) is not None:
         for name, info in described.items():
             if hasattr(record, name):
@@ -121,7 +121,7 @@ def _fields(record: Any) -> Iterator[_Field]:
         yield _Field(field.name, field.name, field.default_factory is not dataclasses.MISSING)
 
 
-def _key(key: Any) -> str:
+def key_of(key: Any) -> str:
     if type(key) is str:
         return key
     (text,) = to_jsonable_python({key: None}, serialize_unknown=True, bytes_mode="base64")

@@ -53,11 +53,13 @@ class AgentOperator(BaseAgentOperator):
         answered what are still kept.
     :param enable_hitl_review: Have a person approve the output before the task returns it.
     :param require_approval: Another name for `enable_hitl_review`.
+    :param review_when: A function of the output. A person reviews it only if that is true.
+    :param allow_modifications: Let a reviewer edit the output, and an approver a call's arguments.
     :param max_hitl_iterations: The most outputs under review. Asking for changes to the last fails the task.
     :param hitl_timeout: How long each question stays open. When it passes the task fails without retries.
     :param hitl_assigned_users: Who may answer in Airflow, as `[{"id": "…", "name": "…"}]`. The default is anyone.
     :param hitl_notifiers: Notifiers, each called once for each question. `agent_question` in their context has
-        `code`, `subject` and `text`.
+        `code`, `subject`, `text` and `url`.
     :param subagents: The agent's children, by name.
     :param resources: Toolsets and other resources that the agent and its children share, by name.
     :param max_concurrent_subagents: The most children that the agent runs at once.
@@ -99,6 +101,8 @@ class AgentOperator(BaseAgentOperator):
         resources: Mapping[str, Any] | None = None,
         max_concurrent_subagents: int = CONCURRENCY,
         agent_resources: Mapping[str, Any] | None = None,
+        allow_modifications: bool = False,
+        review_when: Callable[[Any], Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -128,6 +132,8 @@ class AgentOperator(BaseAgentOperator):
             resources=resources,
             max_concurrent_subagents=max_concurrent_subagents,
             agent_resources=agent_resources,
+            allow_modifications=allow_modifications,
+            review_when=review_when,
             **kwargs,
         )
         self.prompt = self._templates["prompt"] = prompt

@@ -62,7 +62,7 @@ class BaseAgentOperator(BaseOperator):
         "usage_limits",
         "message_history",
     )
-    shallow_copy_attrs: Sequence[str] = (*TREES, *TEAM, "hitl_notifiers", "output_type", "_templates")
+    shallow_copy_attrs: Sequence[str] = (*TREES, *TEAM, "hitl_notifiers", "output_type", "review_when", "_templates")
     operator_extra_links = (AgentRunLink(),)
     ui_color = "#e3d7f7"
     _journal_class: ClassVar[type[Journal]] = Journal
@@ -96,6 +96,8 @@ class BaseAgentOperator(BaseOperator):
         resources: Mapping[str, Any] | None = None,
         max_concurrent_subagents: int = CONCURRENCY,
         agent_resources: Mapping[str, Any] | None = None,
+        allow_modifications: bool = False,
+        review_when: Callable[[Any], Any] | None = None,
         **kwargs: Any,
     ) -> None:
         self._refuse_lacking(kwargs)
@@ -121,6 +123,8 @@ class BaseAgentOperator(BaseOperator):
         self.keep_transcript = keep_transcript
         self.require_approval = require_approval
         self.enable_hitl_review = enable_hitl_review or require_approval
+        self.allow_modifications = allow_modifications
+        self.review_when = parsing.unwrap(review_when)
         self.max_hitl_iterations = max_hitl_iterations
         self.hitl_timeout = hitl_timeout
         self.hitl_assigned_users = hitl_assigned_users
@@ -261,7 +265,7 @@ class BaseAgentOperator(BaseOperator):
             max_tries=ti.max_tries,
             durable=self.durable,
             resumed=resumed,
-            reviewed=self.enable_hitl_review,
+            reviewed=self.enable_hitl_review or self.review_when is not None,
             fenced_by_airflow=fences_old_tries(),
         )
         mask = InputMasker(known_secrets, self.log) if self.mask_secrets else unchanged

@@ -37,6 +37,7 @@ from airflow_provider_agents.tables.sources import RowSource
 from airflow_provider_agents.tables.sources.files import EachFile, FileList, FileRows
 from airflow_provider_agents.tables.sources.sql import SQLSource
 from airflow_provider_agents.validation.arguments import check_arguments
+from airflow_provider_agents.validation.types import check_types
 
 
 class AgentTableOperator(BaseAgentOperator):
@@ -44,7 +45,7 @@ class AgentTableOperator(BaseAgentOperator):
 
     It takes the arguments of `AgentOperator`, except `prompt`. With a pydantic model as `output_type`, each field
     gets a column, with nested values as JSON. Any other type gets the column `result`. The task returns `table`
-    or `path`, `rows` and `errors`.
+    or `path`, `rows` and `errors`. With `review_when`, which makes the task durable, people review the doubtful rows.
 
     :param conn_id: The connection of the database to read (templated).
     :param sql: The query, or the name of a `.sql` file (templated).
@@ -140,7 +141,7 @@ class AgentTableOperator(BaseAgentOperator):
         self.shard = shard
         self.requests_per_minute = requests_per_minute
         self.tokens_per_minute = tokens_per_minute
-        if batch is True:
+        if batch is True or kwargs.get("review_when"):
             kwargs["durable"] = True
         super().__init__(**kwargs)
 
@@ -170,7 +171,9 @@ class AgentTableOperator(BaseAgentOperator):
 
     @classmethod
     def _check(cls, task: Any, arguments: Mapping[str, Any]) -> list[tuple[Any, str]]:
-        arguments = {**arguments, "durable": True} if arguments.get("batch") is True else arguments
+        if arguments.get("batch") is True or arguments.get("review_when"):
+            check_types(arguments)
+            arguments = {**arguments, "durable": True, "review_when": None}  # Here it is the rows that are reviewed.
         nodes = check_arguments(arguments, is_table=True)
         if isinstance(shard := arguments.get("shard"), int) or (
             isinstance(shard, tuple | list) and all(isinstance(part, int | float) for part in shard)
@@ -197,7 +200,10 @@ class AgentTableOperator(BaseAgentOperator):
             )
         shard = Shard() if self.shard is None else Shard.of(self.shard)
         spec = replace(
-            spec, encode=functools.partial(outputs.as_json, by_alias=False), limits=shard.limits(spec.limits)
+            spec,
+            encode=functools.partial(outputs.as_json, by_alias=False),
+            limits=shard.limits(spec.limits),
+            review_rounds=0,
         )
         if fault := _check_for_feedback(vars(self)):  # Again, now that the templates are rendered.
             logger.warning("This task is not safe to run twice: %s", fault)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from airflow.sdk import Context
 from airflow.sdk.exceptions import TaskAwaitingInput, TaskDeferred
 
+from airflow_provider_agents import address
 from airflow_provider_agents.compat.running import SETTLE, RequiredAction
 from airflow_provider_agents.errors import Suspend
 from airflow_provider_agents.hitl.mailbox import Mailbox
@@ -38,7 +39,8 @@ def _ask(
     task: Any, pending: PendingQuestion, journal: Journal, logger: StepLogger, context: Context
 ) -> timedelta | None:
     """Put the question, and return how long to wait for its answer."""
-    question = pending.question
+    assigned = [user["name"] for user in _listed(task.hitl_assigned_users)]
+    question = pending.question.model_copy(update={"assigned": assigned, "url": address.page_url(context["ti"])})
     mailbox = Mailbox(journal.store)
     action: Any = dict(context).get(REQUIRED_ACTION_KEY) or RequiredAction(context["ti"].id)
     journal.head.first_question = journal.head.first_question or question.code

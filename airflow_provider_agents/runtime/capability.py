@@ -53,11 +53,11 @@ class AirflowCapability(JournalCapability):
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults:
         state = RunState.current()
-        return await state.hitl.approve(state.scope, ctx, requests)
+        return await state.approvals.resolve(state.scope, ctx, requests)
 
     async def confirm_approved(self, call: Call, args: dict[str, Any]) -> dict[str, Any]:
         state = RunState.current()
-        return await state.hitl.confirm_approved(state.scope, call, args)
+        return await state.approvals.confirm(state.scope, call, args)
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse

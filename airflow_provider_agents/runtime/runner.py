@@ -11,11 +11,15 @@ from typing import Any
 
 from pydantic_ai import Agent, AgentRunResult, RunUsage, UsageLimitExceeded
 from pydantic_ai.durable_exec import replay_scope
+from pydantic_ai.external_events import external_event_scope
 from pydantic_core import from_json, to_json
 
 from airflow_provider_agents.errors import Queued, Rewound, Suspend
+from airflow_provider_agents.hitl.approvals import Approvals
+from airflow_provider_agents.hitl.asking import AnswerWaiter
 from airflow_provider_agents.hitl.coordinator import HITLCoordinator
 from airflow_provider_agents.hitl.mailbox import Mailbox
+from airflow_provider_agents.hitl.review import Review
 from airflow_provider_agents.journal import recovery
 from airflow_provider_agents.journal.budget import Budget, read_limits
 from airflow_provider_agents.journal.entries import Entry
@@ -40,7 +44,7 @@ from airflow_provider_agents.validation.guard import Guard
 from airflow_provider_agents.validation.walk import walk
 
 _MOST_REWINDS = 10
-_CAUSES = {"tool": rules.APPROVAL, "review": rules.FLAGS["enable_hitl_review"]}
+_CAUSES = {"tool": rules.APPROVAL, "text": rules.QUESTION, "review": rules.FLAGS["enable_hitl_review"]}
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,12 @@ async def _run_once(
     return result
 
 
+def who_answered(journal: StepLog) -> list[dict[str, Any]]:
+    """Return the answers without what they were about, to be kept even when the steps are not."""
+    answers = (entry.data for entry in journal.active() if entry.kind == "answer")
+    return [{**it, "content": None, "edited": None, "edit": it.get("edit") and "null"} for it in answers]
+
+
 def root_scope(spec: RunSpec, journal: StepLog, logger: StepLogger, services: TaskServices, path: str) -> Scope:
     return Scope(
         journal,
@@ -157,9 +167,13 @@ class AgentRunner:
             services.mailbox,
             reply=spec.reply,
             timeout=spec.answer_within,
-            before_approval=lambda: self.guard.refuse([rules.APPROVAL]),
+            allows_edits=spec.allows_edits,
+            before_asking=lambda kind: self.guard.refuse([_CAUSES[kind]]),
             files=self.sandboxes.describe_files,
         )
+        self.approvals = Approvals(self.hitl)
+        self.output: Any = None
+        """As an object, once the agent has run."""
         self.team = TeamContext(
             live=spec.live,
             identity=digest(spec.identity, journal.head.generation),
@@ -195,13 +209,14 @@ class AgentRunner:
             await recovery.record_failure(self.scope, error)
             raise
         journal.raise_fault()
+        self.output = result.output
         history = None
         if self.spec.history is not None:
             history = to_json(masked(from_json(result.all_messages_json()), journal.mask)).decode()
         return RunResult(
             output=self.spec.encode(result.output),
             history=history,
-            answers=[{**entry.data, "content": None} for entry in journal.active() if entry.kind == "answer"],
+            answers=who_answered(journal),
         )
 
     def result_entry(self, result: RunResult) -> Entry:
@@ -213,6 +228,7 @@ class AgentRunner:
         spec = self.spec
         history = spec.history
         usage = RunUsage()
+        review = Review(self.hitl, self.scope, spec.output_type, spec.encode, spec.review_rounds, spec.review_when)
         for number in itertools.count(1):
             result = await self._run_agent(
                 agent,
@@ -225,8 +241,7 @@ class AgentRunner:
             )
             if not spec.review_rounds:
                 break
-            spec.encode(result.output)  # An output that cannot be returned is not worth a person's time.
-            result.output, changes = await self.hitl.review(self.scope, result.output, number, spec.review_rounds)
+            result.output, changes = await review.of(result.output, number)
             if changes is None:
                 await self.sandboxes.require_unchanged(self.scope, f"review:{number}")
                 break
@@ -251,7 +266,8 @@ class AgentRunner:
     ) -> AgentRunResult[Any]:
         """Run one agent once. This is the only place that does."""
         try:
-            with RunState(node, self.guard, self.sandboxes, self.hitl).as_current():
+            state = RunState(node, self.guard, self.sandboxes, self.approvals)
+            with state.as_current(), external_event_scope(AnswerWaiter(self.hitl.ask, node.scope)):
                 result: AgentRunResult[Any] = await agent.run(
                     prompt, deps=self.spec.agent_params.get("deps"), usage=usage, **options
                 )

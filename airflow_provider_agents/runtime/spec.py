@@ -45,6 +45,8 @@ class RunSpec:
     """What a person sent, if that is what woke the task."""
     encode: Callable[[Any], Any]
     """Turns the output into the JSON data that is kept as the result."""
+    allows_edits: bool = False
+    review_when: Callable[[Any], Any] | None = None
     caches_conversation: bool = True
     """Whether the root's prompt cache is to hold its messages, besides its instructions and tools."""
 

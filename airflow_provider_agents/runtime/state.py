@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from airflow_provider_agents.errors import AgentConfigError
-from airflow_provider_agents.hitl.coordinator import HITLCoordinator
+from airflow_provider_agents.hitl.approvals import Approvals
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.tool_step import running_step
 from airflow_provider_agents.sandbox.manager import SandboxManager
@@ -28,7 +28,7 @@ class RunState:
     node: AgentNode
     guard: Guard
     sandboxes: SandboxManager
-    hitl: HITLCoordinator
+    approvals: Approvals
 
     @property
     def scope(self) -> Scope:

@@ -27,6 +27,7 @@ from airflow_provider_agents.subagents.setups import SETTINGS
 
 _CREDENTIAL = re.compile("password|secret(s|key)?(?![a-z])|token$|api_?key", re.IGNORECASE)
 _MOST_DEPTH = 20
+_SETTINGS = (str, int, float, Decimal, tuple, frozenset)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class Terms:
                 "toolsets' arguments": hash_of([rendered, list(_described_arguments(spec))], times=True),
             },
             of_result={
-                "terms": digest(bool(spec.review_rounds), spec.history is not None, team),
+                "terms": digest(
+                    bool(spec.review_rounds), spec.history is not None, team, *_condition(spec.review_when)
+                ),
                 "toolsets' targets": digest([getattr(node, "_target", None) for node in ours], length=8),
                 "export destinations": hash_of(exports),
             },
@@ -101,6 +104,17 @@ def hash_of(value: Any, *, times: bool = False) -> str:
         return type(value).__name__, parts_of(public, depth)
 
     return digest(data_in(value, 0), length=8)
+
+
+def _condition(function: Any) -> list[Any]:
+    """Describe `review_when` by its code and by the values that it reads, such as a threshold."""
+    if not inspect.isfunction(function):
+        return [] if function is None else [hash_of(function)]
+    found = inspect.getclosurevars(function)
+    values = {
+        name: value for name, value in {**found.globals, **found.nonlocals}.items() if isinstance(value, _SETTINGS)
+    }
+    return [code_of(function.__code__), hash_of([values, function.__defaults__])]
 
 
 def _is_credential(name: Any) -> bool:

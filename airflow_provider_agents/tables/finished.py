@@ -33,12 +33,16 @@ class Finished:
     """What it cost when it was asked for, if that is known."""
     scope: Scope | None = None
     """Where to record it, unless there is no need to."""
+    typed: tuple[Any] | None = None
+    """The output as an object, while it is open whether a person is to review it."""
 
     @classmethod
-    def of_run(cls, row: Row, output: Any, scope: Scope) -> Finished:
+    def of_run(cls, row: Row, output: Any, scope: Scope, typed: tuple[Any] | None) -> Finished:
         log = scope.journal
         origin = Origin.REPLAYED if all(entry.index < log.inherited for entry in log.steps.entries) else Origin.ASKED
-        return cls(row, output, origin, sum((entry.usage for entry in log.active() if entry.usage), Usage()), scope)
+        return cls(
+            row, output, origin, sum((entry.usage for entry in log.active() if entry.usage), Usage()), scope, typed
+        )
 
     @property
     def size(self) -> int:

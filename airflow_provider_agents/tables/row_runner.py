@@ -96,16 +96,19 @@ class RowRunner:
         if self._direct and isinstance(row.prompt, str) and not any(log.find(step, row.path) for step in _BEGUN):
             scope = root_scope(self._spec, log, logger, self._services, row.path)
             with suppress(UnusualReply):
-                return self._finished(row, self._spec.encode(await self._direct.run(row.prompt, scope)), scope)
+                output = await self._direct.run(row.prompt, scope)
+                return self._finished(row, self._spec.encode(output), output, scope)
         runner = self._runner(row, log, logger)
         output = await self._run_agent(runner, row.prompt)
         return (
-            Finished(row, output, Origin.REPLAYED) if runner.was_finished else self._finished(row, output, runner.scope)
+            Finished(row, output, Origin.REPLAYED)
+            if runner.was_finished
+            else self._finished(row, output, runner.output, runner.scope)
         )
 
-    def _finished(self, row: Row, output: Any, scope: Scope) -> Finished:
+    def _finished(self, row: Row, encoded: Any, output: Any, scope: Scope) -> Finished:
         self._journal.raise_fault()
-        return Finished.of_run(row, output, scope)
+        return Finished.of_run(row, encoded, scope, (output,) if self._spec.review_when else None)
 
     def _runner(self, row: Row, log: RowLog, logger: StepLogger) -> AgentRunner:
         runner = AgentRunner(self._spec, log, logger, self._services, row.path)

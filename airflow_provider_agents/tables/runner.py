@@ -16,6 +16,7 @@ from airflow_provider_agents.tables.journal import RowLog, TableJournal
 from airflow_provider_agents.tables.pending import Pending
 from airflow_provider_agents.tables.progress import ProgressLogger
 from airflow_provider_agents.tables.reuse.reuse import Reuse
+from airflow_provider_agents.tables.review import Rejected, RowReview
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.tables.row_runner import RowRunner, RowTooLong
 from airflow_provider_agents.tables.sinks import RowSink
@@ -56,6 +57,7 @@ class TableRunner:
         journal: TableJournal,
         logger: StepLogger,
         was_queued: Callable[[Row], bool],
+        review: RowReview | None,
     ) -> None:
         self.queued: set[int] = set()
         """The positions of the rows that wait for the next batch."""
@@ -67,6 +69,7 @@ class TableRunner:
         self._journal = journal
         self._logger = logger
         self._was_queued = was_queued
+        self._review = review
         self._writer = RowWriter(sink, journal, RowFile(errors), logger.redact, self._after_write)
         self._progress = ProgressLogger(logger, journal)
         self._tally = Tally(journal.progress.rows, table.max_error_rate, passed=journal.progress.done)
@@ -81,9 +84,19 @@ class TableRunner:
         self._in_memory = asyncio.Semaphore(3 * table.concurrency)
 
     async def run(self) -> None:
-        """Write each row's output as it comes. Each row ends written, with an error, or waiting for a batch."""
+        """Write each row's output as it comes. Each row ends written, with an error, or waiting."""
+        await self._run_positions(self._in_order())
+
+    async def review(self) -> None:
+        """Ask about the doubtful rows and write them, or raise `Suspend`."""
+        while self._review and not self.queued:
+            for finished in await self._review.ask():
+                await self._hand_over(finished)
+            await self._run_rows([])
+            await self._run_positions(self._release_followers())
+
+    async def _run_positions(self, positions: Sequence[int]) -> None:
         try:
-            positions = self._in_order()
             while positions:
                 await self._run_pending(Pending(self._spool, positions))
                 positions = self._release_followers()
@@ -231,6 +244,20 @@ class TableRunner:
         return finished
 
     async def _hand_over(self, finished: Finished) -> None:
+        if self._review is not None and finished.scope:
+            log = cast(RowLog, finished.scope.journal)
+            try:
+                settled = self._review.settled(finished)
+            except Rejected as rejection:
+                self._hold_error(finished.row, str(rejection))  # It is no sign that the run has gone wrong.
+                return
+            except Exception as error:
+                await self._after_error(finished.row, log, None, self._logger, error)
+                return
+            if settled is None:
+                self._tally.note_doubtful()
+                return
+            finished = settled
         if self._reuse:
             self._reuse.note_output(finished)
         await self._writer.add(finished)
@@ -278,11 +305,14 @@ class TableRunner:
         self._count_error(row, blame, error)
 
     def _count_error(self, row: Row, blame: Blame, error: str) -> None:
+        self._hold_error(row, error)
+        if not self._writer.had_error(row):
+            self._tally.note_failure(blame, self._journal.mask(row.label), error)
+
+    def _hold_error(self, row: Row, error: str) -> None:
         self._writer.hold_error(row, error)
         if self._reuse:
             self._reuse.note_failure(row)
-        if not self._writer.had_error(row):
-            self._tally.note_failure(blame, self._journal.mask(row.label), error)
 
     def _text_of(self, error: Exception) -> str:
         members = error.exceptions if isinstance(error, ExceptionGroup) else [error]

@@ -28,6 +28,7 @@ class Tally:
         self._rows = rows
         self._max_error_rate = max_error_rate
         self._last_error = ""
+        self._has_doubtful = False
         self._streak = 0
         self._patience = STREAK
         self._clock = itertools.count(1)
@@ -50,6 +51,11 @@ class Tally:
         if self.passed:
             self._streak = 0
         self._answered_since = max(self._answered_since, asked_at)
+
+    def note_doubtful(self) -> None:
+        """A row has an output, which waits for a person."""
+        self._has_doubtful = True
+        self._streak = 0
 
     def note_doubt(self) -> None:
         self._streak += 1
@@ -79,7 +85,7 @@ class Tally:
         self._patience *= 2
 
     def require_a_pass(self) -> None:
-        if self.failed and not self.passed:
+        if self.failed and not (self.passed or self._has_doubtful):
             raise TooManyErrors(
                 f"The {self.failed} rows all failed that were tried, from across the input, so the fault is not in "
                 f"one row. No error was written. {self._last_error}"

@@ -12,22 +12,25 @@ from datetime import timedelta
 from typing import Any
 
 from airflow_provider_agents.databases import patiently
+from airflow_provider_agents.errors import Suspend
+from airflow_provider_agents.hitl.coordinator import HITLCoordinator
 from airflow_provider_agents.hooks.pace import Pace
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.fingerprint import differences
 from airflow_provider_agents.journal.values import digest
-from airflow_provider_agents.runtime.runner import TaskServices, task_services
+from airflow_provider_agents.runtime.runner import TaskServices, root_scope, task_services, who_answered
 from airflow_provider_agents.runtime.spec import RunResult, RunSpec
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.runtime.terms import hash_of
 from airflow_provider_agents.tables.batches.model import BatchedModel, require_batch_api
-from airflow_provider_agents.tables.batches.remaining import Remaining, record_remaining
 from airflow_provider_agents.tables.batches.rounds import BatchRounds
 from airflow_provider_agents.tables.budget import TableBudget
 from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.metering import with_metered_models
 from airflow_provider_agents.tables.prompts import Prompter
+from airflow_provider_agents.tables.remaining import Remaining, record_remaining
 from airflow_provider_agents.tables.reuse.reuse import Reuse
+from airflow_provider_agents.tables.review import RowReview
 from airflow_provider_agents.tables.row_runner import RowRunner
 from airflow_provider_agents.tables.runner import TableRunner
 from airflow_provider_agents.tables.sample import Sampler
@@ -87,7 +90,7 @@ class _TableTask:
         has_tools = spec.plan.toolsets or spec.plan.subagents or {"tools", "toolsets"} & spec.agent_params.keys()
         self._spec = replace(spec, caches_conversation=bool(has_tools) and not table.batch)
         self._spool = stack.enter_context(closing(Spool()))
-        self._remaining = Remaining.read(journal) if self._rounds else Remaining()
+        self._remaining = Remaining.read(journal)
         journal.refuses_writes = "reuse" if table.reuse else "sample" if table.sample else None
 
     async def run(self) -> RunResult:
@@ -102,6 +105,7 @@ class _TableTask:
         if recorded and not differences(recorded.fingerprint, terms):
             return RunResult.model_validate(recorded.data)
         result = RunResult(output=await (self._sample(self._table.sample) if self._table.sample else self._write()))
+        result.answers = who_answered(journal)
         entry = Entry(kind="result", step="result", label="the run", fingerprint=terms, data=result.model_dump())
         await journal.conclude(entry, keep_steps=self._spec.keep_transcript)
         return result
@@ -121,14 +125,20 @@ class _TableTask:
         sink = self._stack.enter_context(closing(await asyncio.to_thread(self._open_sink)))
         rows, reuse = await self._open_agent()
         errors = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        runner = TableRunner(table, spool, rows, reuse, sink, errors, journal, self._logger, self._remaining.was_queued)
-        await runner.run()
-        if self._rounds:
-            await self._rounds.settle()
-            if runner.queued:
-                await record_remaining(journal, spool, runner.queued, runner.is_written if table.output_table else None)
-                await journal.record_progress()
-                await self._rounds.send()
+        review = await self._open_review()
+        was_queued = self._remaining.was_queued
+        runner = TableRunner(table, spool, rows, reuse, sink, errors, journal, self._logger, was_queued, review)
+        try:
+            await runner.run()
+            if self._rounds:
+                await self._rounds.settle()
+            await runner.review()
+        except Suspend:
+            await self._record_remaining(runner)
+            raise
+        if self._rounds and runner.queued:
+            await self._record_remaining(runner)
+            await self._rounds.send()
         await runner.finish()
         where = {"table": table.output_table} if table.output_table else {"path": str(table.output_path)}
         output: dict[str, Any] = {**where, "rows": progress.rows, "errors": progress.errors}
@@ -137,6 +147,26 @@ class _TableTask:
             self._logger.info("Reused %d of %d rows, which saved %s.", progress.reused, progress.rows, progress.saved)
             output["reused"] = progress.reused
         return output
+
+    async def _record_remaining(self, runner: TableRunner) -> None:
+        is_written = runner.is_written if self._table.output_table else None
+        await record_remaining(self._journal, self._spool, runner.queued, is_written)
+        await self._journal.record_progress()
+
+    async def _open_review(self) -> RowReview | None:
+        spec = self._spec
+        mailbox = self._services.mailbox
+        if spec.review_when is None:
+            return None
+
+        async def no_files(*_: Any) -> None:
+            pass
+
+        await mailbox.close_if_answered(self._journal)
+        hitl = HITLCoordinator(
+            self._journal, mailbox, spec.reply, spec.answer_within, spec.allows_edits, lambda _: None, no_files
+        )
+        return RowReview(hitl, root_scope(spec, self._journal, self._logger, self._services, ""), spec)
 
     async def _open_agent(self) -> tuple[RowRunner, Reuse | None]:
         table = self._table
@@ -173,7 +203,7 @@ class _TableTask:
 
     def _open_sink(self) -> RowSink:
         table = self._table
-        arguments = self._spool, table.layout, table.record_errors
+        arguments = self._spool, table.layout, table.record_errors or self._spec.review_when is not None
         if table.output_path is not None:
             return FileSink(table.output_path, table.output_conn_id, *arguments)
         return patiently(lambda: open_table(str(table.output_conn_id), str(table.output_table), *arguments))

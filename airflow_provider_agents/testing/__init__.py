@@ -3,9 +3,20 @@
 from typing import Any
 
 from airflow_provider_agents.testing.model import ScriptedModel, Turn, call
-from airflow_provider_agents.testing.task import TaskRun, approve, reject, request_changes, run_task
+from airflow_provider_agents.testing.task import TaskRun, answer, approve, edit, reject, request_changes, run_task
 
-__all__ = ["ScriptedModel", "TaskRun", "Turn", "approve", "call", "reject", "request_changes", "run_task"]
+__all__ = [
+    "ScriptedModel",
+    "TaskRun",
+    "Turn",
+    "answer",
+    "approve",
+    "call",
+    "edit",
+    "reject",
+    "request_changes",
+    "run_task",
+]
 
 
 def __getattr__(name: str) -> Any:

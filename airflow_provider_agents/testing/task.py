@@ -16,7 +16,8 @@ from airflow.sdk import serde
 from airflow.sdk.exceptions import AirflowFailException, DownstreamTasksSkipped, TaskAwaitingInput, TaskDeferred
 
 from airflow_provider_agents.compat.running import as_task_runner
-from airflow_provider_agents.hitl.questions import APPROVE, CHANGES, REJECT, REPLY_KEY, Question, Reply
+from airflow_provider_agents.hitl.questions import ANSWER, APPROVE, CHANGES, REJECT, REPLY_KEY, Question, Reply
+from airflow_provider_agents.hitl.shown import as_json
 from airflow_provider_agents.journal.entries import Entry, unseal
 from airflow_provider_agents.journal.store import PREFIX
 from airflow_provider_agents.operators.base import BaseAgentOperator
@@ -27,9 +28,27 @@ from airflow_provider_agents.testing.model import ScriptedModel
 _REVIEWER = {"id": "scripted", "name": "the scripted reviewer"}
 
 
-def approve() -> Any:
-    """Return the answer that approves an output or a tool call."""
-    return Reply(choice=APPROVE)
+def approve(*, reject_rows: Sequence[Any] = (), reason: str = "") -> Any:
+    """Return the answer that approves an output, a tool call or a table's rows.
+
+    :param reject_rows: The rows to reject all the same, each as `"id=3"` or as its key's value.
+    :param reason: Why.
+    """
+    return Reply(choice=APPROVE, rejected_rows=list(map(str, reject_rows)), comment=reason)
+
+
+def edit(value: Any, *, reject_rows: Sequence[Any] = (), reason: str = "") -> Any:
+    """Return the answer that approves with an edit. It takes the arguments of `approve` too.
+
+    :param value: The new output, or a dict of the fields or the arguments that change. For a table, a dict of
+        those by row.
+    """
+    return approve(reject_rows=reject_rows, reason=reason).model_copy(update={"edit": json.dumps(as_json(value))})
+
+
+def answer(text: str) -> Any:
+    """Return the answer to a question that the agent asks in words."""
+    return Reply(choice=ANSWER, comment=text)
 
 
 def reject(reason: str = "") -> Any:
@@ -48,8 +67,8 @@ class TaskRun:
 
     :param output: The task's return value, as the next task would get it.
     :param xcom: Every XCom that the last try pushed, by key.
-    :param questions: What people were asked. Each has a `code`, a `kind` ("tool" or "review"), its `content`, and
-        that as `text`.
+    :param questions: What people were asked. Each has a `code`, a `kind` ("tool", "review", "text" or "rows"), its
+        `content`, and that as `text`.
     :param tries: How many tries the task took.
     :param deferrals: How often it freed its worker for an external job.
     """
@@ -77,8 +96,8 @@ def run_task(
     :param task: An `AgentOperator`, or the result of calling a `@task.agent` function. Its `retries` apply.
     :param model: Stands behind the task's connection for the run. For a team, give a dict by connection id.
     :param context: Values for templates, such as `{"ds": "2026-01-31"}`.
-    :param answers: What the reviewer does, in order: `approve()`, `reject(...)`, `request_changes(...)`, or a
-        function that takes the question and returns one of those.
+    :param answers: What the reviewer does, in order: `approve()`, `reject(...)`, `request_changes(...)`,
+        `edit(...)`, `answer(...)`, or a function that takes the question and returns one.
     :param crash_at: Kill the try once it has recorded this many steps, and retry. A step is a model reply, a tool
         result or an answer, counted over all tries. Give several numbers for several crashes.
     """
@@ -186,7 +205,12 @@ class Instance:
         reply = reply if isinstance(reply, Reply) else reply(question)
         self.event = {
             "chosen_options": [reply.choice],
-            "params_input": {"code": reply.code or question.code, "comment": reply.comment},
+            "params_input": {
+                "code": reply.code or question.code,
+                "comment": reply.comment,
+                "edit": reply.edit,
+                "reject": reply.rejected_rows,
+            },
             "responded_by_user": _REVIEWER,
             "responded_at": datetime.now(UTC),
         }

@@ -102,6 +102,5 @@ class GuardedToolset(WrapperToolset[Any]):
         guard.check_sessions(tools)
         if guard.process_bound:
             marked = any(tool.tool_def.kind == "unapproved" for tool in tools.values())
-            if marked or rules.approvals(walk({"toolsets": self.wrapped})):
-                guard.refuse([rules.APPROVAL])
+            guard.refuse([rules.APPROVAL] if marked else rules.approvals(walk({"toolsets": self.wrapped})))
         return tools

@@ -76,9 +76,11 @@ _REVIEW = "a review round would start without {}"
 FLAGS = {
     "durable": ResumeCause("durable=True", "a retry would replay its results without {}", "Drop durable=True"),
     "require_approval": ResumeCause("require_approval=True", _REVIEW, "Drop require_approval=True"),
+    "review_when": ResumeCause("review_when", _REVIEW, "Drop review_when"),
     "enable_hitl_review": ResumeCause("enable_hitl_review=True", _REVIEW, "Drop enable_hitl_review=True"),
 }
 APPROVAL = ResumeCause("a tool that needs approval", "{} would be gone when the answer comes", "Drop the approval")
+QUESTION = ResumeCause("a tool that asks a person", APPROVAL.harm, "Drop that tool")
 LONG_JOB = ResumeCause("a long external job", "{} would be gone when the task resumes", "Raise free_worker_after")
 
 
@@ -103,11 +105,14 @@ def flagged(arguments: Mapping[str, Any]) -> list[ResumeCause]:
 
 
 def approvals(nodes: Iterable[tuple[Any, str]]) -> list[ResumeCause]:
-    return [
-        replace(APPROVAL, name=f"{APPROVAL.name} (at {path})")
-        for node, path in nodes
-        if isinstance(node, ApprovalRequiredToolset) or (isinstance(node, Tool) and node.requires_approval)
-    ]
+    """Return a cause for each tool that waits for a person."""
+    causes = []
+    for node, path in nodes:
+        if isinstance(node, ApprovalRequiredToolset) or (isinstance(node, Tool) and node.requires_approval):
+            causes.append(replace(APPROVAL, name=f"{APPROVAL.name} (at {path})"))
+        elif hasattr(node, "_asks_people") or (type(node).__name__ == "AskUser" and not getattr(node, "answerer", 1)):
+            causes.append(replace(QUESTION, name=f"{QUESTION.name} (at {path})"))
+    return causes
 
 
 def writes_refused(argument: str, what: str) -> AgentConfigError:

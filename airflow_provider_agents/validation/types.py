@@ -53,6 +53,7 @@ _FLAGS = (
     "code_mode",
     "mask_secrets",
     "batch",
+    "allow_modifications",
 )
 _COUNTS = ("max_hitl_iterations", "max_concurrent_subagents", "concurrency", "sample")
 
@@ -77,6 +78,7 @@ _EXPECTED: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(
         ("requests_per_minute", "tokens_per_minute"), (Annotated[float, Field(gt=0)], "a number above zero")
     ),
+    "review_when": (_Function, "a function that takes the output"),
     "row_prompt": (str | _Function, "text with {column} in it, or a function"),
     "key": (Annotated[str | _list_of(str), Field(min_length=1)], "column names"),
     "hitl_timeout": (Annotated[timedelta, Field(gt=timedelta())], "a timedelta above zero"),

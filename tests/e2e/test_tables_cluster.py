@@ -20,17 +20,15 @@ BODIES = [f"né {n % 15}" for n in range(20)]
 
 
 def killer(airflow, task_id):
-    """Kill the task just before its first batch is made, just after its second is, and at a later poll."""
-    plan = ["before", "after", "after", "poll", "poll"]
-    spared = {1, 3}
+    """Kill the task before its first batch is made, at a poll of that one, and just as its second is made."""
+    plan = ["before", "poll", "after"]
 
     def on(moment):
-        if len(on.met) < len(plan) and moment == plan[len(on.met)]:
-            on.met.append(moment)
-            if len(on.met) - 1 not in spared:
-                os.kill(airflow.facts(task_id)[-1], signal.SIGKILL)
-                return 500
-        return None
+        if plan[len(on.met) :][:1] != [moment]:
+            return None
+        on.met.append(moment)
+        os.kill(airflow.facts(task_id)[-1], signal.SIGKILL)
+        return 500
 
     on.met = []
     return on
@@ -50,7 +48,6 @@ def test_batches_survive_kills_and_shards_give_the_table_of_one_task(new_airflow
         batches = airflow.trigger("batches")
         airflow.trigger("shards")
         for provider, server in servers.items():
-            until(lambda server=server: len(server.on.met) == 5, "the kills", seconds=400)
             assert batches.reaches(provider, "success")["try_number"] == 4
             assert (server.sizes, server.bought) == ([20, 20], Counter((b, turn) for b in BODIES for turn in (1, 2)))
             assert db(f"SELECT result FROM {provider} ORDER BY id") == [(f"{b}:{b.upper()}",) for b in BODIES]

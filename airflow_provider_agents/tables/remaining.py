@@ -1,4 +1,4 @@
-"""The rows that a try still has to write when it waits for a batch.
+"""The rows that a try still has to write when it waits, for a batch or a person.
 
 The source is read again after each wait. Rows that have come since belong to the next run, or this one might never end.
 """
@@ -53,7 +53,7 @@ async def record_remaining(
             marks["queued" if row.position in queued else "others"].append(_mark(row))
     written = journal.progress.model_copy(update={"errors": 0}) if is_written is not None else Progress()
     data = {name: " ".join(some) for name, some in marks.items()} | {"written": written.model_dump(mode="json")}
-    await journal.append(Entry(kind="operation", step=_STEP, label="the rows that wait for a batch", data=data))
+    await journal.append(Entry(kind="operation", step=_STEP, label="the rows that are left", data=data))
 
 
 def _mark(row: Row) -> str:

@@ -1,0 +1,219 @@
+"""A person's edit of an output or of a call's arguments, checked and turned into the objects that the run needs.
+
+What a person sees has been through the validators once. So the parts that they leave alone keep their objects, and a
+validator that converts, such as from euros to cents, does not convert those again.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Union
+
+from pydantic import RootModel, TypeAdapter, ValidationError
+from pydantic_ai import ModelRetry, NativeOutput, PromptedOutput, TextOutput, ToolOutput
+from pydantic_ai.toolsets import ToolsetTool
+
+from airflow_provider_agents.errors import summarize_error
+from airflow_provider_agents.hitl.shown import as_json, fields_of, is_record, key_of
+
+MOST_CHARS = 2**21
+
+
+class InvalidAnswer(Exception):
+    """The reason, for the person, why their answer cannot be applied."""
+
+
+def parsed(text: str) -> Any:
+    """Read an edit. A number with more digits than a float holds stays text, which a `Decimal` takes whole."""
+
+    def number(digits: str) -> float | str:
+        return float(digits) if len(digits) < 17 or repr(float(digits)) == digits else digits
+
+    if len(text) > MOST_CHARS:
+        raise InvalidAnswer(f"the edit has over {MOST_CHARS:,} characters")
+    try:
+        return json.loads(text, parse_float=number)
+    except (ValueError, RecursionError) as error:
+        raise InvalidAnswer(f"the edit is not JSON ({error}). Text needs double quotes") from None
+
+
+class OutputEditor:
+    """The edits of one output.
+
+    :param output_type: As the agent was given it.
+    """
+
+    def __init__(self, output_type: Any, output: Any) -> None:
+        self._output_type = output_type
+        self._output = output
+
+    def schema(self) -> dict[str, Any]:
+        """Return the schema for a form, with its fields named as they are shown."""
+        with suppress(Exception):
+            schema = TypeAdapter(type(self._output) if is_record(self._output) else self._type()).json_schema(
+                by_alias=False
+            )
+            if is_record(self._output) and "properties" in schema:
+                fields = {field.key: schema["properties"].get(field.name, {}) for field in fields_of(self._output)}
+                return schema | {"properties": fields}
+            return schema
+        return {}
+
+    def apply(self, edit: Any) -> Any:
+        """Return the edited output. Of a record, the fields that an edit leaves out stay as they are."""
+        output = self._output
+        is_partial = is_record(output) and not isinstance(output, RootModel) and isinstance(edit, dict)
+        whole = as_json(output) | edit if is_partial else edit
+        adapter: TypeAdapter[Any] = TypeAdapter(type(output) if is_partial else self._type())
+
+        def validate(data: Any, by_name: bool) -> Any:
+            return adapter.validate_json(json.dumps(data), by_name=by_name, by_alias=not by_name)
+
+        return _edited(output, whole, validate)
+
+    def _type(self) -> Any:
+        kinds = list(_types_in(self._output_type, self._output))
+        return kinds[0] if len(kinds) == 1 else Union[tuple(kinds)]  # noqa: UP007
+
+
+def edit_arguments(
+    tool: ToolsetTool[Any], written: Mapping[str, Any], validated: Mapping[str, Any], edit: Any
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Return a call's edited arguments: as a model would write them, as pydantic-ai will validate those, and as meant.
+
+    :param written: As the model did write them.
+    """
+    if not isinstance(edit, dict):
+        raise InvalidAnswer('the edit must be an object of the arguments to change, such as {"name": "value"}')
+    shown = as_json(dict(validated))
+    changes = {name: value for name, value in edit.items() if name not in shown or shown[name] != value}
+    schema = tool.tool_def.parameters_json_schema
+    given = {**written, **changes}
+    if (name := spread_argument(schema, validated)) and edit.keys() <= {name}:
+        given = {**written, **_changed(shown[name], edit.get(name, {}))}
+        changes = {name: shown[name] | edit.get(name, {})}
+    elif name:  # The fields are given as the model gives them.
+        changes = {name: shown[name] | edit}
+    with _as_invalid():
+        made = tool.args_validator.validate_json(json.dumps(given))
+    if made == given:  # It may have checked nothing, as that of an MCP tool does not.
+        _require_schema(schema, given)
+    meant = _with_unchanged_parts(dict(validated), shown | changes, made)
+    _require_no_loss(changes, as_json(meant))
+    return given, made, meant
+
+
+def spread_argument(schema: Mapping[str, Any], validated: Mapping[str, Any]) -> str | None:
+    """Return the name of a tool's only argument, if that is a record whose fields the model gives as arguments."""
+    (name, value), *others = list(validated.items()) or [("", None)]
+    return name if not others and is_record(value) and name not in schema.get("properties", ()) else None
+
+
+def _changed(shown: Mapping[str, Any], edit: Any) -> dict[str, Any]:
+    if not isinstance(edit, dict):
+        raise InvalidAnswer("the edit must be an object of the fields to change")
+    return {name: value for name, value in edit.items() if name not in shown or shown[name] != value}
+
+
+def _edited(original: Any, edit: Any, validate: Callable[[Any, bool], Any]) -> Any:
+    with _as_invalid():
+        try:
+            made = validate(_by_name(original, edit), True)
+        except ValidationError as error:
+            try:
+                made = validate(edit, False)  # It has a record where the original has none to take the names from.
+            except ValidationError:
+                raise error from None
+    result = _with_unchanged_parts(original, edit, made)
+    _require_no_loss(edit, as_json(result))
+    return result
+
+
+@contextmanager
+def _as_invalid() -> Iterator[None]:
+    """A validator may raise these besides pydantic's own."""
+    try:
+        yield
+    except (ValueError, ModelRetry, TypeError, ArithmeticError, LookupError) as error:
+        raise InvalidAnswer(f"the edit is not valid: {summarize_error(error)}") from error
+
+
+def _require_schema(schema: Mapping[str, Any], arguments: Any) -> None:
+    from jsonschema import Draft202012Validator
+    from referencing import Registry
+
+    error = None
+    with suppress(Exception):  # A server's schema may itself be broken, or refer to what is not fetched.
+        error = next(Draft202012Validator(schema, registry=Registry()).iter_errors(arguments), None)
+    if error:
+        raise InvalidAnswer(f"the edit is not valid: {'.'.join(map(str, error.path))}: {error.message}")
+
+
+def _require_no_loss(edit: Any, result: Any) -> None:
+    """pydantic passes over a field that it does not know, so a slip in a name would lose the edit."""
+    if isinstance(edit, dict) and isinstance(result, dict):
+        if unknown := edit.keys() - result.keys():
+            raise InvalidAnswer(f"there is no field {min(unknown)!r}. The fields are: {', '.join(result)}")
+        for name, value in edit.items():
+            _require_no_loss(value, result[name])
+    elif isinstance(edit, list) and isinstance(result, list) and len(edit) == len(result):
+        for pair in zip(edit, result, strict=True):
+            _require_no_loss(*pair)
+
+
+def _by_name(original: Any, data: Any) -> Any:
+    """Rename the keys of what was shown to the fields' own names, and drop those that are computed."""
+    if isinstance(original, RootModel):
+        return _by_name(original.root, data)
+    if is_record(original) and isinstance(data, dict):
+        names = {field.key: field.name for field in fields_of(original)}
+        computed = getattr(type(original), "model_computed_fields", ())
+        kept = ((str(names.get(key, key)), item) for key, item in data.items() if key not in computed)
+        return {name: _by_name(getattr(original, name, None), item) for name, item in kept}
+    if isinstance(original, dict) and isinstance(data, dict):
+        items = {key_of(key): item for key, item in original.items()}
+        return {key: _by_name(items.get(key, next(iter(items.values()), None)), item) for key, item in data.items()}
+    if isinstance(original, list | tuple) and isinstance(data, list) and original:
+        return [_by_name(original[min(index, len(original) - 1)], item) for index, item in enumerate(data)]
+    return data
+
+
+def _with_unchanged_parts(original: Any, edit: Any, made: Any) -> Any:
+    if json.dumps(as_json(original)) == json.dumps(edit):
+        return original
+    if is_record(made) and type(made) is type(original):
+        record = copy.copy(made)
+        for field in fields_of(original):
+            if isinstance(made, RootModel) or (isinstance(edit, dict) and field.key in edit):
+                part = edit if isinstance(made, RootModel) else edit[field.key]
+                kept = _with_unchanged_parts(getattr(original, field.name), part, getattr(made, field.name))
+                object.__setattr__(record, field.name, kept)
+        return record
+    if type(made) is dict and isinstance(original, dict) and isinstance(edit, dict):
+        both = {key for key in made if key in original and key_of(key) in edit}
+        return {k: _with_unchanged_parts(original[k], edit[key_of(k)], v) if k in both else v for k, v in made.items()}
+    if type(made) is list and isinstance(original, list) and isinstance(edit, list) and len(edit) == len(made):
+        unchanged = {json.dumps(as_json(item)): item for item in original}  # They may have moved.
+        in_place = original if len(original) == len(made) else [None] * len(made)
+        return [
+            unchanged[text] if (text := json.dumps(part)) in unchanged else _with_unchanged_parts(old, part, new)
+            for old, part, new in zip(in_place, edit, made, strict=True)
+        ]
+    return made
+
+
+def _types_in(output_type: Any, output: Any) -> Iterator[Any]:
+    """An output function is not run again, so it stands for the type of what it returned."""
+    if isinstance(output_type, list | tuple):
+        for item in output_type:
+            yield from _types_in(item, output)
+    elif isinstance(output_type, NativeOutput | PromptedOutput):
+        yield from _types_in(output_type.outputs, output)
+    elif isinstance(output_type, ToolOutput):
+        yield from _types_in(output_type.output, output)
+    else:
+        yield type(output) if inspect.isroutine(output_type) or isinstance(output_type, TextOutput) else output_type

@@ -1,0 +1,127 @@
+"""A person's review of a table's doubtful rows, many in one question."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from airflow_provider_agents.hitl.coordinator import HITLCoordinator
+from airflow_provider_agents.hitl.edits import InvalidAnswer, OutputEditor, parsed
+from airflow_provider_agents.hitl.questions import Answer, Reply
+from airflow_provider_agents.hitl.review import edited_output
+from airflow_provider_agents.hitl.shown import as_json, restore_output
+from airflow_provider_agents.journal.scope import Scope
+from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.runtime.spec import RunSpec
+from airflow_provider_agents.tables.finished import Finished
+
+ROWS_PER_QUESTION = 200
+_STEP = "rows:"
+
+
+class Rejected(Exception):
+    """The error of a row that a person rejected."""
+
+
+class RowReview:
+    """The doubtful rows of one process, and the decisions on them.
+
+    A row is known by its recorded reply, so a decision holds for as long as that is replayed.
+    """
+
+    def __init__(self, hitl: HITLCoordinator, scope: Scope, spec: RunSpec) -> None:
+        self._hitl = hitl
+        self._scope = scope
+        self._spec = spec
+        self._waiting: dict[str, Finished] = {}
+        self._decided: dict[str, tuple[dict[str, Any], Answer]] = {}
+        for entry in scope.own_steps():
+            if entry.step.startswith(f"answer:{_STEP}") and entry.data["decision"] != "timeout":
+                self._note(Answer.model_validate(entry.data))
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def settled(self, finished: Finished) -> Finished | None:
+        """Return a row as it is to be written, or None if it waits for a person. Raise if they rejected it."""
+        if finished.typed is None:
+            return finished
+        (output,) = finished.typed
+        if (decided := self._decided.get(_id_of(finished))) is None:
+            assert self._spec.review_when
+            if not self._spec.review_when(output):
+                return replace(finished, typed=None)
+            self._waiting[_id_of(finished)] = finished
+            return None
+        shown, answer = decided
+        if answer.decision == "reject" or shown["row"] in (answer.edited or {}).get("rejected", ()):
+            raise Rejected(f"Rejected by {answer.who}: {answer.comment or 'no reason given'}")
+        output = restore_output(output, shown["output"])
+        if edit := (answer.edited or {}).get("edits", {}).get(shown["row"]):
+            output = edited_output(OutputEditor(self._spec.output_type, output), edit["edit"], edit["output"])
+        return replace(finished, output=self._spec.encode(output), typed=None)
+
+    async def ask(self) -> list[Finished]:
+        """Return the rows of the next question once it has its answer, and until then raise `Suspend`."""
+        asked = await self._hitl.mailbox.question()
+        if asked and asked.kind == "rows" and any(row["id"] in self._waiting for row in asked.content):
+            rows = asked.content  # The source may have given its rows in another order since.
+        else:
+            first = sorted(self._waiting.items(), key=lambda item: item[1].row.position)[:ROWS_PER_QUESTION]
+            rows = [self._shown(name, finished) for name, finished in first]
+        here = [self._waiting[row["id"]] for row in rows if row["id"] in self._waiting]
+        more = f", of {len(self)} that wait" if len(self) > len(rows) else ""
+        subject = f"Review {len(rows)} row{'s' * (len(rows) != 1)}{more}"
+        form = {"schema": self._editor(here[0], None).schema()} if self._hitl.allows_edits else None
+        step = _STEP + digest([row["id"] for row in rows])
+        self._note(await self._hitl.ask(self._scope, "rows", step, subject, rows, form=form, check=self._check))
+        return [self._waiting.pop(_id_of(finished)) for finished in here]
+
+    def _note(self, answer: Answer) -> None:
+        self._decided |= {row["id"]: (row, answer) for row in answer.content}
+
+    def _shown(self, name: str, finished: Finished) -> dict[str, Any]:
+        assert finished.scope
+        assert finished.typed
+        reply = finished.scope.find("model:1")
+        prompt = reply.shown.get("Prompt", "") if reply else ""
+        label = self._scope.journal.mask(finished.row.label)
+        return {"id": name, "row": label, "prompt": prompt, "output": as_json(finished.typed[0])}
+
+    def _editor(self, finished: Finished, seen: Any) -> OutputEditor:
+        assert finished.typed
+        return OutputEditor(self._spec.output_type, restore_output(finished.typed[0], seen))
+
+    def _check(self, reply: Reply, rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """Return the edits and the rejections by row. One that is invalid keeps the whole answer from being applied."""
+        by_label = {row["row"].partition("=")[2]: row for row in rows} | {row["row"]: row for row in rows}
+
+        def named(name: Any) -> dict[str, Any]:
+            if str(name) not in by_label:
+                raise InvalidAnswer(
+                    f"the question has no row {name!r}. Name one as it is listed, such as {rows[0]['row']}"
+                )
+            return by_label[str(name)]
+
+        given = {} if reply.edit is None else parsed(reply.edit)
+        if not isinstance(given, dict):
+            raise InvalidAnswer(f'the edit must give an output for each row, such as {{"{rows[0]["row"]}": ...}}')
+        rejected = [named(name)["row"] for name in reply.rejected_rows]
+        edits = {}
+        for row, edit in ((named(name), edit) for name, edit in given.items()):
+            if row["row"] in rejected:
+                raise InvalidAnswer(f"row {row['row']} is both edited and rejected")
+            if finished := self._waiting.get(row["id"]):
+                try:
+                    edits[row["row"]] = {
+                        "edit": edit,
+                        "output": as_json(self._editor(finished, row["output"]).apply(edit)),
+                    }
+                except InvalidAnswer as error:
+                    raise InvalidAnswer(f"in row {row['row']}, {error}") from None
+        return {"edits": edits, "rejected": rejected} if edits or rejected else None
+
+
+def _id_of(finished: Finished) -> str:
+    assert finished.scope
+    return digest(finished.row.path, [entry.index for entry in finished.scope.own_steps() if entry.kind == "model"])

@@ -1,0 +1,132 @@
+import itertools
+import json
+from decimal import Decimal
+
+import pytest
+from airflow.sdk.exceptions import TaskAwaitingInput
+from pydantic import BaseModel
+
+from airflow_provider_agents.testing import ScriptedModel, approve, edit, reject, run_task
+from airflow_provider_agents.testing.task import Instance
+from tests.support.agents import DyingStore
+from tests.support.tables import labelling, notes
+
+
+class Label(BaseModel):
+    name: str
+    sure: Decimal
+
+
+def model():
+    return ScriptedModel(lambda turn: Label(name=turn.prompt, sure="0.1" if turn.prompt.startswith("?") else "0.9"))
+
+
+def task(**arguments):
+    given = {
+        "output_type": Label,
+        "review_when": lambda label: label.sure < Decimal("0.5"),
+        "allow_modifications": True,
+    }
+    return labelling(**given | arguments)
+
+
+@pytest.fixture
+def lite(new_db, storage):
+    return notes(new_db("sqlite"), ["a", "?b", "?é", "d", "?e"])
+
+
+def table(db):
+    return db("SELECT name, row_error FROM labels ORDER BY id")
+
+
+DECISION = edit({"id=1": {"name": "B"}}, reject_rows=[4], reason="Nonsense.")
+DECIDED = [("a", None), ("B", None), ("?é", None), ("d", None), (None, "Rejected by the scripted reviewer: Nonsense.")]
+
+
+@pytest.mark.parametrize("options", [{}, {"batch": True}, {"reuse": True}, {"agent_params": {"end_strategy": "early"}}])
+def test_the_sure_rows_are_written_first_and_the_others_as_a_person_decides(lite, options):
+    def decide(question):
+        assert table(lite) == [("a", None), ("d", None)]
+        assert [(row["row"], row["prompt"]) for row in question.content] == [
+            ("id=1", "?b"),
+            ("id=2", "?é"),
+            ("id=4", "?e"),
+        ]
+        return DECISION
+
+    run = run_task(task(**options), scripted := model(), answers=[decide])
+    assert (table(lite), run.output["rows"], run.output["errors"], len(scripted.requests)) == (DECIDED, 5, 1, 5)
+
+
+def test_a_question_lists_200_rows_and_a_rejection_covers_them_all(lite):
+    notes(lite, [f"?{n}" for n in range(450)])
+    run = run_task(task(), model(), answers=[approve(), reject(), approve()])
+    assert [len(question.content) for question in run.questions] == [200, 200, 50]
+    assert (lite("SELECT count(name), count(row_error) FROM labels"), run.output["rows"]) == ([(250, 200)], 450)
+
+
+@pytest.mark.parametrize(
+    ("bad", "options", "reason"),
+    [
+        (edit({"id=1": {"sure": "very"}}), {}, "in row id=1, the edit is not valid: sure"),
+        (edit({"id=0": {"name": "x"}}), {}, "no row 'id=0'"),
+        (approve(reject_rows=["id=9"]), {}, "no row 'id=9'"),
+        (edit({"id=1": {"name": "x"}}), {"allow_modifications": False}, "allow_modifications"),
+    ],
+)
+def test_an_answer_with_a_fault_is_not_applied_in_part(lite, bad, options, reason):
+    run = run_task(task(**options), model(), answers=[bad, approve()])
+    assert (reason in run.questions[1].notice, [name for name, _ in table(lite)]) == (
+        True,
+        ["a", "?b", "?é", "d", "?e"],
+    )
+
+
+def test_an_answer_holds_when_the_source_has_changed_its_order_and_its_rows(lite):
+    orders = itertools.cycle(["ASC", "DESC"])
+    instance = Instance(
+        task(sql="SELECT * FROM notes ORDER BY id {{ order() }}"), model(), context={"order": orders.__next__}
+    )
+    with pytest.raises(TaskAwaitingInput):
+        instance.attempt()
+    lite("INSERT INTO notes VALUES (9, '?new')")
+    instance.answer(DECISION)
+    assert (instance.attempt(resumed=True).output["rows"], table(lite)) == (5, DECIDED)
+
+
+def test_a_row_that_changed_during_the_wait_does_not_take_the_old_approval(lite):
+    def change(question):
+        lite("UPDATE notes SET body = '?other' WHERE id = 1")
+        return approve()
+
+    run = run_task(task(), model(), answers=[change, reject()])
+    assert ([row["prompt"] for row in run.questions[1].content], table(lite)[1][0]) == (["?other"], None)
+
+
+def test_equal_prompts_are_reviewed_once_and_the_decision_is_reused(lite):
+    notes(lite, ["?b", "?b"])
+    assert len(run_task(task(reuse=True), model(), answers=[edit({0: {"name": "B"}})]).questions[0].content) == 1
+    lite("DELETE FROM labels")
+    assert (run_task(task(reuse=True), model()).questions, table(lite)) == ([], [("B", None)] * 2)
+    stricter = task(reuse=True, review_when=lambda label: True)
+    assert len(run_task(stricter, model(), answers=[approve()]).questions) == 1
+
+
+def test_a_file_appears_only_once_every_row_is_decided(lite, tmp_path):
+    def decide(question):
+        assert not path.exists()
+        return DECISION
+
+    run_task(task(output_table=None, output_path=str(path := tmp_path / "a.jsonl")), model(), answers=[decide])
+    assert [(row["name"], row["row_error"]) for row in map(json.loads, path.read_text().splitlines())] == DECIDED
+
+
+@pytest.mark.slow
+def test_no_one_is_asked_twice_and_no_edit_is_lost_wherever_the_task_dies(lite):
+    for fatal in itertools.count(1):
+        lite("DROP TABLE IF EXISTS labels")
+        run = Instance(task(), model(), DyingStore(fatal, lands=bool(fatal % 2))).finish([DECISION])
+        assert (table(lite), run.output["rows"], run.xcom["usage"]["requests"]) == (DECIDED, 5, 5)
+        if run.tries == 1:
+            break
+    assert fatal > 10
