@@ -48,7 +48,7 @@ lint: $(READY)
 	$(VENV)/bin/lint-imports
 
 # The peer is compiled when it is installed. An editable install is not.
-bench: $(READY) .venv-ours/.ready .venv-peer/.ready bubblewrap
+bench: $(READY) .venv-ours/.ready .venv-peer/.ready .venv-fenic/.ready .venv-docetl/.ready bubblewrap
 	@scripts/need zstd
 	$(VENV)/bin/python -m compileall -q airflow_provider_agents alias
 	$(VENV)/bin/python -m tests.benchmarks $(ARGS)
@@ -93,6 +93,14 @@ $(READY): $(VENV)/bin/uv pyproject.toml constraints$(SUFFIX).txt
 .venv-ours/.ready .venv-peer/.ready: $(READY)
 	$(VENV)/bin/uv venv --quiet --clear --python $(VENV)/bin/python $(@D)
 	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(@D) --constraint constraints.txt apache-airflow $(WHAT)
+	touch $@
+
+# The peers for tables need no Airflow. fenic imports httpx and tqdm, and does not declare them.
+.venv-fenic/.ready: WHAT := fenic==0.13.0 httpx tqdm
+.venv-docetl/.ready: WHAT := docetl==0.3.0
+.venv-fenic/.ready .venv-docetl/.ready: $(VENV)/bin/uv
+	$(VENV)/bin/uv venv --quiet --clear --python $(VENV)/bin/python $(@D)
+	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(@D) $(WHAT)
 	touch $@
 
 $(AIRFLOW_HOME)/.ready: $(READY)

@@ -6,7 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-PARTS = ("peer", "examples", "parsing", "sandbox", "journal", "subagents", "checkpoints", "tables", "page")
+PARTS = (
+    "peer",
+    "examples",
+    "parsing",
+    "sandbox",
+    "journal",
+    "subagents",
+    "checkpoints",
+    "tables",
+    "table_costs",
+    "table_peers",
+    "page",
+)
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"There is no benchmark {unknown.pop()!r}. Choose from: {', '.join(PARTS)}.")
