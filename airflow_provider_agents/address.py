@@ -24,7 +24,9 @@ def base_url() -> str:
     return (conf.get("api", "base_url", fallback="") or "").rstrip("/")
 
 
+def page_path(ti: Any) -> str:
+    return MOUNT + ROUTE.format(**{name: quote(getattr(ti, name), safe="") for name in ("dag_id", "run_id", "task_id")})
+
+
 def page_url(ti: Any) -> str:
-    ids = {name: quote(getattr(ti, name), safe="") for name in ("dag_id", "run_id", "task_id")}
-    index = "" if ti.map_index in (None, -1) else f"?map_index={ti.map_index}"
-    return base_url() + MOUNT + ROUTE.format(**ids) + index
+    return base_url() + page_path(ti) + ("" if ti.map_index in (None, -1) else f"?map_index={ti.map_index}")

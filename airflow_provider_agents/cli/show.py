@@ -12,7 +12,8 @@ from airflow.utils.cli import suppress_logs_and_warning
 
 from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
-from airflow_provider_agents.history.run import NoRun, RunView, duration, read
+from airflow_provider_agents.history.run import NoRun, duration, read
+from airflow_provider_agents.history.view import RunView, Selection
 from airflow_provider_agents.journal.entries import Usage
 
 
@@ -24,7 +25,7 @@ def show(args: Namespace) -> None:
     if (ti := database.task_instance(args.dag_id, args.run_id, args.task_id, args.map_index)) is None:
         raise SystemExit("There is no such task instance. Check the ids, and give --map-index for a mapped task.")
     try:
-        run = read(ti)
+        run = read(ti, Selection())
     except NoRun as why_not:
         raise SystemExit(str(why_not)) from None
     if args.output == "json":
@@ -38,13 +39,17 @@ def _print(run: RunView) -> None:
         return f"{duration(seconds)}, {usage}" if seconds else str(usage)
 
     print(f"{address.title(run)}: {run.state}, try {run.tries}, {timed(run.seconds, run.usage)}", *run.notes, sep="\n")
+    if run.partial_cost:
+        print(run.partial_cost)
+    if run.earlier_usage.requests:
+        print(f"Before it was cleared: {run.earlier_usage}")
     if run.replayed.steps:
         print(f"Replay saved {run.replayed.steps} steps: {run.replayed.usage}")
     for name, spend in run.by_agent.items():
         print(f"  {name}: {timed(spend.seconds, spend.usage)}")
-    for step in filter(None, [*run.steps, run.failure]):
+    for step in filter(None, [*run.earlier, *run.steps, run.failure]):
         facts: list[Any] = [step.row, step.depth and step.agent, f"try {step.try_number}", duration(step.seconds)]
-        facts += [not step.ok and "not successful", step.withdrawn and "set aside"]
+        facts += [not step.ok and "not successful", step.withdrawn and "set aside", step.replayed and "replayed"]
         lines = [f"{step.kind}: {step.title} ({', '.join(str(fact) for fact in facts if fact)})"]
         lines += [_block(name, text) for name, text in step.details.items()] or [f"  {step.summary}"]
         print("\n" + textwrap.indent("\n".join(lines), "    " * step.depth))
@@ -58,21 +63,24 @@ def _totals(args: Namespace) -> None:
     runs = []
     for ti in database.task_instances(dag_id=args.dag_id, run_id=args.run_id):
         with suppress(NoRun):
-            runs.append(read(ti, page=1))
+            runs.append(read(ti, Selection(page=1)))
     if not runs:
         raise SystemExit(f"No agent task has a journal in run {args.run_id!r} of {args.dag_id!r}.")
     tasks: dict[str, list[Usage]] = {}
     for run in runs:
         tasks.setdefault(run.task_id, []).append(run.usage)
     total = sum((run.usage for run in runs), Usage())
+    unpriced = sorted({run.task_id for run in runs if run.unpriced})
     if args.output == "json":
         by_task = {name: {"instances": len(all_), **sum(all_, Usage()).as_json()} for name, all_ in tasks.items()}
-        print(json.dumps({"by_task": by_task, "total": total.as_json()}, indent=2))
+        print(json.dumps({"by_task": by_task, "total": total.as_json(), "unpriced": unpriced}, indent=2))
         return
     for name, usages in tasks.items():
         instances = f" ({len(usages)} instances)" if len(usages) > 1 else ""
         print(f"{name}{instances}: {sum(usages, Usage())}")
     print(f"Total: {total}")
+    if unpriced and total.cost is not None:
+        print(f"The cost is partial: no price is known for a model of {', '.join(unpriced)}.")
 
 
 def _block(name: str, text: str) -> str:

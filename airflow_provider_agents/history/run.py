@@ -5,25 +5,25 @@ from __future__ import annotations
 import difflib
 import itertools
 import math
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
-
-from pydantic import BaseModel
 
 from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.errors import JournalError
 from airflow_provider_agents.history.questions import open_question
-from airflow_provider_agents.history.steps import Step, nested, step_of, text_of, too_large
+from airflow_provider_agents.history.rows import MOST_FOUND, TableTimeline
+from airflow_provider_agents.history.steps import MOST_CHARS, Step, nested, step_of, steps_of, text_of, too_large
+from airflow_provider_agents.history.view import RunView, Selection, Spend
 from airflow_provider_agents.hitl.questions import Answer, Question
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.journal.log import StepIndex
 from airflow_provider_agents.journal.reader import JournalReader
-from airflow_provider_agents.tables.journal import Batch, Progress
+from airflow_provider_agents.tables.journal import Batch
 
 STEPS_PER_PAGE = 100
-_BATCHES_PER_PAGE = 10
 _MOST_DIFF_LINES = 2000
 
 
@@ -31,59 +31,13 @@ class NoRun(Exception):
     """The reason why a task instance has no run to show."""
 
 
-class Spend(BaseModel):
-    """What some steps used, in tokens and in time."""
-
-    usage: Usage = Usage()
-    seconds: float = 0
-    steps: int = 0
-
-    def add(self, step: Step) -> None:
-        self.usage += step.usage or Usage()
-        self.steps += 1
-        if step.kind != "agent":  # A child's time is in its own steps.
-            self.seconds += step.seconds
-
-
-class RunView(BaseModel):
-    """A task instance's run, as the page and `airflow agents show` present it."""
-
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
-    state: str | None
-    tries: int
-    seconds: float | None = None
-    """From the first step to the last, waits included. None once the steps are erased."""
-    result: str | None = None
-    failure: Step | None = None
-    """What the last try failed in, and why."""
-    exports: dict[str, str] = {}
-    usage: Usage = Usage()
-    by_agent: dict[str, Spend] = {}
-    replayed: Spend = Spend()
-    """The steps of earlier tries that the last one did not have to run."""
-    progress: Progress | None = None
-    reused_rows: int = 0
-    reuse_saved: Usage = Usage()
-    question: Question | None = None
-    changes: str = ""
-    """How the output under review differs from the one before."""
-    notes: list[str] = []
-    steps: list[Step] = []
-    page: int = 1
-    pages: int = 1
-
-
-def read(ti: Any, page: int | None = None) -> RunView:
-    """Return the run with one page of its steps, or all of them. Page 0 is the last."""
+def read(ti: Any, selection: Selection) -> RunView:
     run = RunView(tries=ti.try_number, state=ti.state, **address.identity(ti))
     try:
         if (reader := JournalReader.open(database.StoredState(ti))) is None:
             raise NoRun(_why_not(ti))
         question = open_question(ti) if ti.state == "awaiting_input" else None
-        _ViewBuilder(reader, run).fill(page, question)
+        _ViewBuilder(reader, run, selection).fill(question)
     except JournalError as error:
         raise NoRun(str(error)) from error
     return run
@@ -100,13 +54,15 @@ def _why_not(ti: Any) -> str:
 
 
 class _ViewBuilder:
-    def __init__(self, reader: JournalReader, run: RunView) -> None:
+    def __init__(self, reader: JournalReader, run: RunView, selection: Selection) -> None:
+        self.selection = selection
+        self.whole = selection.page is None
         self.reader = reader
         self.head = reader.head
         self.run = run
         self.times: list[float] = []
 
-    def fill(self, page: int | None, question: Question | None) -> None:
+    def fill(self, question: Question | None) -> None:
         run = self.run
         head = self.head
         end = self.reader.end()
@@ -115,30 +71,35 @@ class _ViewBuilder:
         if head.carried:
             run.notes.append("The steps were erased when the run ended, as keep_transcript=False asks.")
         if head.table and not head.carried:
-            self._table(end, page)
+            self._table(end)
         else:
-            self._single(end, page)
+            self._single(end)
         if self.reader.missing:
             run.notes.append(f"{self.reader.missing} steps have expired or were deleted, and are not counted.")
         run.usage = sum((spend.usage for spend in run.by_agent.values()), Usage())
+        unpriced = (name for name, spend in run.by_agent.items() if _has_no_price(spend.usage))
+        run.unpriced = sorted({*run.unpriced, *unpriced})
+        run.earlier = list(filter(None, map(step_of, head.earlier)))
+        run.earlier_usage = head.earlier_usage
         if head.failure:
             run.failure = step_of(head.failure.model_copy(update={"try_number": head.try_number}))
             self._time(head.failure)
         if self.times and not head.carried:
             run.seconds = (time.time() if run.state == "running" else max(self.times)) - min(self.times)
 
-    def _single(self, end: int, page: int | None) -> None:
+    def _single(self, end: int) -> None:
         run = self.run
         index = StepIndex()
         steps: list[tuple[Entry, Step]] = []
         last_draft = None
-        for entry in self._with_kept_answers(self._entries(self.head.first, end)):
+        entries = self._with_kept_answers(self._entries(self.head.first, end))
+        for entry, step in steps_of(entries, whole=self.whole):
             if entry.kind == "answer" and entry.step.startswith("answer:review:") and entry.data:
                 last_draft = entry
             # Only a rewind's data is needed from here on, and a long run's would fill the API server's memory.
             light = entry if entry.kind == "rewind" else entry.model_copy(update={"data": None})
             index.add(light)
-            if step := step_of(entry):
+            if step:
                 steps.append((light, step))
         invalidated = set(map(id, index.invalidated))
         for entry, step in steps:
@@ -146,12 +107,20 @@ class _ViewBuilder:
             if step.usage or step.seconds:
                 run.by_agent.setdefault(step.agent, Spend()).add(step)
             if index.find(entry.step, entry.scope) is entry and step.try_number < self.head.try_number:
+                step.replayed = step.kind != "error"
                 run.replayed.add(step)
+            if step.usage and _has_no_price(step.usage):
+                run.unpriced.append(step.agent)
         if index.find("result") is None:
             run.result = None
-        run.steps = nested(steps)[self._page(len(steps), STEPS_PER_PAGE, page)]
+        chosen = [step for step in nested(steps) if self._is_chosen(step)]
+        run.steps = chosen[self._page(len(chosen), STEPS_PER_PAGE)]
         if run.question and run.question.kind == "review" and last_draft:
             run.changes = _difference(last_draft.data.get("content"), run.question.content)
+
+    def _is_chosen(self, step: Step) -> bool:
+        selection = self.selection
+        return not (selection.failed_only and step.ok) and (not selection.search or step.mentions(selection.search))
 
     def _with_kept_answers(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         """Once the steps are erased, only the result says who answered what."""
@@ -162,30 +131,38 @@ class _ViewBuilder:
                     yield entry.model_copy(update={**facts, "at": Answer.model_validate(answer).at})
             yield entry
 
-    def _table(self, end: int, page: int | None) -> None:
+    def _table(self, end: int) -> None:
         """Read one page, and the last batch for its totals."""
         run = self.run
+        run.is_table = True
         first = self.head.first
         last = [entry for entry in self._entries(max(first, end - 4), end) if entry.kind == "rows"]
         next(self._entries(first, min(first + 1, end)), None)  # For the time that the run began.
         if last:
-            batch = Batch.model_validate(last[-1].data)
+            batch = Batch.model_validate(last[-1].data | {"steps": []})
             run.by_agent = {n: Spend(usage=u, seconds=batch.seconds.get(n, 0)) for n, u in batch.usage.items()}
             run.progress = None if run.result else batch.progress
             run.reused_rows = batch.progress.reused
             run.reuse_saved = batch.progress.saved
-        span = range(first, end)[self._page(end - first, _BATCHES_PER_PAGE, page)]
-        result = run.result
-        batches = (entry for entry in self._entries(span.start, span.stop) if entry.kind == "rows")
-        entries = (step for entry in batches for step in Batch.model_validate(entry.data).steps)
-        run.steps = sorted(filter(None, map(step_of, entries)), key=_first_seen())
-        run.result = result
+        timeline = TableTimeline(self.reader, end, whole=self.whole)
+        search, failed_only = self.selection.search, self.selection.failed_only
+        if self.selection.is_filtered:
+            run.steps = timeline.with_key(search) if search and not failed_only else []
+            run.steps = run.steps or timeline.search(search, failed_only=failed_only)
+            if len({step.row for step in run.steps}) == MOST_FOUND:
+                run.notes.append(f"Only the first {MOST_FOUND} rows that match are shown.")
+        elif self.whole:
+            run.steps = timeline.everything() + timeline.answers()
+        else:
+            pages = timeline.pages()
+            run.steps = timeline.answers()
+            run.steps += [step for span in pages[self._page(len(pages), 1)] for step in timeline.page(span)]
 
     def _time(self, entry: Entry) -> None:
         self.times += [entry.at.timestamp(), entry.at.timestamp() + entry.seconds]
 
-    def _page(self, count: int, size: int, page: int | None) -> slice:
-        if page is None:
+    def _page(self, count: int, size: int) -> slice:
+        if (page := self.selection.page) is None:
             return slice(None)
         self.run.pages = max(1, math.ceil(count / size))
         self.run.page = min(page or self.run.pages, self.run.pages)
@@ -193,19 +170,18 @@ class _ViewBuilder:
 
     def _entries(self, start: int, stop: int) -> Iterator[Entry]:
         """Yield entries, and note in passing their times and the result."""
-        for entry in self.reader.entries(start, stop):
+        for entry in self.reader.entries(range(start, stop)):
             self._time(entry)
             if entry.kind == "result" and entry.reference:
                 self.run.result = too_large(entry.reference)
             elif entry.kind == "result":
-                self.run.result = text_of(entry.data.get("output"))
+                self.run.result = text_of(entry.data.get("output"), sys.maxsize if self.whole else MOST_CHARS)
                 self.run.exports = entry.data.get("exports", {})
             yield entry
 
 
-def _first_seen() -> Any:
-    order: dict[str | None, int] = {}
-    return lambda step: order.setdefault(step.row, len(order))
+def _has_no_price(usage: Usage) -> bool:
+    return usage.requests > 0 and usage.cost is None
 
 
 def _difference(before: Any, after: Any) -> str:

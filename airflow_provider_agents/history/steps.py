@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
 
+from airflow_provider_agents.history import answers
 from airflow_provider_agents.hitl.questions import Answer, visible
 from airflow_provider_agents.journal.entries import FAILURE, ROOT_AGENT, Entry, Reference, Usage
 from airflow_provider_agents.journal.values import clip
 from airflow_provider_agents.operators import exact
 
-_MOST_CHARS = 20_000
-_DECISIONS = {"approve": "approved", "changes": "asked for changes", "reject": "rejected"}
+MOST_CHARS = 20_000
 _OUTCOMES = {"retry": "Correction", "errors": "Invalid values", "failed": "Error"}
 
 
@@ -26,10 +27,14 @@ class Step(BaseModel):
     """model, tool, command, agent, answer, operation, error, result or rewind."""
     title: str
     summary: str = ""
+    preview: str = ""
+    """The beginning of what a call returned."""
     details: dict[str, str] = {}
     ok: bool = True
     withdrawn: bool = False
     """A later try set it aside."""
+    replayed: bool = False
+    """A later try used it, and did not run it again."""
     agent: str
     row: str | None
     try_number: int
@@ -41,8 +46,12 @@ class Step(BaseModel):
     def depth(self) -> int:
         return 0 if self.agent == ROOT_AGENT else self.agent.count("/") + 1
 
+    def mentions(self, text: str) -> bool:
+        parts = (self.title, self.summary, self.row or "", self.agent if self.depth else "", *self.details.values())
+        return any(text.casefold() in part.casefold() for part in parts)
 
-def text_of(value: Any, limit: int = _MOST_CHARS) -> str:
+
+def text_of(value: Any, limit: int = MOST_CHARS) -> str:
     value = _readable(value)
     return visible(clip(value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False), limit))
 
@@ -51,11 +60,31 @@ def too_large(reference: Reference) -> str:
     return f"({reference.size / 2**20:.1f} MB, too large to show)"
 
 
-def step_of(entry: Entry) -> Step | None:
+def steps_of(entries: Iterable[Entry], *, whole: bool) -> Iterator[tuple[Entry, Step | None]]:
+    """Yield each entry with its step. A call keeps only the beginning of its arguments, and its reply has them all."""
+    replies: dict[str, Entry] = {}
+    for entry in entries:
+        arguments = None
+        if entry.kind == "model" and entry.data:
+            replies[entry.scope] = entry
+        elif entry.kind == "tool" and entry.scope in replies and any(map(_is_clipped, entry.shown.values())):
+            calls = (part for part in replies[entry.scope].reply["parts"] if part["part_kind"] == "tool-call")
+            arguments = next((call.get("args") for call in calls if call["tool_call_id"] == entry.call_id), None)
+        yield entry, step_of(entry, arguments, sys.maxsize if whole else MOST_CHARS)
+
+
+def _is_clipped(text: str) -> bool:
+    return text.endswith(" more characters)")
+
+
+def step_of(entry: Entry, arguments: Any = None, limit: int = MOST_CHARS) -> Step | None:
     """Return None for an entry that is only bookkeeping."""
     kind: str = entry.kind
     title, summary, ok = entry.label, "", entry.ok
     details: dict[str, Any] = dict(entry.shown)
+    preview: Any = ""
+    if arguments:
+        details["Arguments"] = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     match entry.kind:
         case "model" | "tool" | "answer" | "operation" if entry.reference:
             title = entry.step.partition(":")[0] if entry.kind == "tool" else entry.label
@@ -74,22 +103,24 @@ def step_of(entry: Entry) -> Step | None:
             summary, details["Error"] = entry.data or details.get("Input", ""), entry.data
         case "tool":
             title, outcome = entry.step.partition(":")[0], entry.data["value"]
-            summary, result = details.get("Arguments") or details.get("Command", ""), outcome.get("returned")
+            summary, result = details.get("Command") or details.get("Arguments", ""), outcome.get("returned")
             if "Command" in details and isinstance(result, dict) and "exit_code" in result:
                 kind, ok = "command", result["exit_code"] == 0
                 details |= {"Output": result["stdout"], "Errors": result["stderr"]}
                 details["Ending"] = result.get("error") or (not ok and f"Exit code {result['exit_code']}") or None
             else:
                 details |= {"Result": result} | {name: outcome.get(key) for key, name in _OUTCOMES.items()}
+            outcomes = (details.get(name) for name in ("Result", "Output", "Errors", *_OUTCOMES.values()))
+            preview = next((it for it in outcomes if it not in (None, "")), "")
             if "needs_approval" in outcome:
                 title, ok = f"{title} asks for approval", True
+            elif "deferred" in outcome:
+                title, ok = f"{title} waits", True
         case "answer":
             answer = Answer.model_validate(entry.data)
-            title = (
-                f"{answer.who} {_DECISIONS[answer.decision]}" if answer.decision in _DECISIONS else "No one answered"
-            )
-            summary, ok = answer.comment, answer.decision in ("approve", "changes")
-            details = {"Comment": answer.comment, f"Question {answer.code}": answer.content}
+            title, details = answers.title_of(answer), answers.details_of(answer)
+            summary, preview = answers.subject_of(answer), answer.comment
+            ok = answer.decision not in ("reject", "timeout")
         case "operation" if entry.step == FAILURE:
             kind, title, summary = "error", f"Failed in {entry.label}", details["Error"]
         case "operation" if entry.step in ("submit", "reply"):
@@ -108,7 +139,8 @@ def step_of(entry: Entry) -> Step | None:
         kind=kind,
         title=text_of(title),
         summary=" ".join(text_of(summary, 300).split()),
-        details={name: text_of(value) for name, value in details.items() if value not in (None, "")},
+        preview=" ".join(text_of(preview, 300).split()),
+        details={name: text_of(value, limit) for name, value in details.items() if value not in (None, "")},
         ok=ok,
         row=entry.row and text_of(entry.row, 200),
         **{name: getattr(entry, name) for name in ("agent", "try_number", "at", "seconds", "usage")},

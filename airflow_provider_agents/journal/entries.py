@@ -165,6 +165,14 @@ class Head(BaseModel):
     first_question: str | None = None
     failure: Entry | None = None
     """For people alone: what the last try failed in, and why."""
+    earlier: list[Entry] = Field(default_factory=list)
+    """For people alone: the last failures of earlier tries, and the answers in runs that a clear has replaced."""
+    earlier_usage: Usage = Usage()
+    """What those runs used."""
+    spent: Usage = Usage()
+    """What this run had used when its last try ended."""
+    index_records: int = 0
+    """How many records a table's index of rows may have."""
     mutated_deps: dict[str, str] = Field(default_factory=dict)
     """From the hash of `deps` as a run left them, to their hash before that run."""
 
@@ -179,13 +187,13 @@ def dumps(record: BaseModel) -> str:
     return json.dumps(record.model_dump(exclude_defaults=True), separators=(",", ":"), default=str)
 
 
-def seal(record: BaseModel) -> dict[str, Any]:
+def seal(record: BaseModel, *, compress: bool = False) -> dict[str, Any]:
     """Wrap a record for the store. As one string, it reaches any database with its numbers and key order intact."""
     text = dumps(record)
     envelope = {"format": FORMAT, "crc": zlib.crc32(text.encode())}
-    has_rows = isinstance(record, Entry) and record.kind == "rows"  # Rows are much alike, and there are many.
-    if has_rows or len(text) > _COMPRESS_ABOVE:
-        return {**envelope, "zlib": base64.b64encode(zlib.compress(text.encode(), 6 if has_rows else 1)).decode()}
+    compress |= isinstance(record, Entry) and record.kind == "rows"  # Rows are much alike, and there are many.
+    if compress or len(text) > _COMPRESS_ABOVE:
+        return {**envelope, "zlib": base64.b64encode(zlib.compress(text.encode(), 6 if compress else 1)).decode()}
     return {**envelope, "json": text}
 
 

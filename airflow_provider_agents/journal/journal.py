@@ -8,6 +8,7 @@ import uuid
 from contextlib import suppress
 
 from airflow_provider_agents.errors import JournalDamaged, JournalError, RunStopped, Superseded, UnrecordableStep
+from airflow_provider_agents.journal import earlier
 from airflow_provider_agents.journal.entries import START_AFRESH, Entry, Head, Usage, seal, unseal
 from airflow_provider_agents.journal.log import LogContext, StepIndex, StepLog
 from airflow_provider_agents.journal.store import HEAD, PREFIX, StateStore, Store, step_key
@@ -41,11 +42,12 @@ class Journal(StepLog):
         if self.head.try_number > attempt.try_number and not self.head.is_obsolete:
             raise Superseded(f"Try {self.head.try_number} has begun, so this one does nothing. {START_AFRESH}")
         cleared = found and self.head.max_tries != attempt.max_tries
-        if self.head.is_obsolete:
-            self._restart()
-        elif cleared and not attempt.durable:
-            with suppress(JournalDamaged):  # The entries are read only to learn how many there are to delete.
-                await self._load_entries()
+        if found:
+            earlier.keep_failure(self.head, attempt.try_number)
+        if self.head.is_obsolete or (cleared and not attempt.durable):
+            if not (self.head.succeeded and self.head.closed):
+                with suppress(JournalError if self.head.is_obsolete else JournalDamaged):
+                    await self._load_entries()  # Only to learn how many there are, what they cost and who answered.
             self._restart()
         elif found:
             # Even a task that is not durable must know of the unsafe calls that earlier tries began.
@@ -70,6 +72,7 @@ class Journal(StepLog):
             if self._opened and not self.store.is_superseded:
                 await self._delete_erased()
                 self.head.closed = True
+                self.head.spent = sum(self.usage_by_agent().values(), Usage())
                 await self._save_head()
         finally:
             self.store.close()
@@ -94,6 +97,7 @@ class Journal(StepLog):
             return
         await self.append(result, verify=True)
         self.head.carried = self.usage_by_agent()
+        self.head.earlier = [entry for entry in self.head.earlier if entry.kind == "answer"]
         self.head.first = result.index
         self.steps = StepIndex()
         self._remember(result)
@@ -200,6 +204,8 @@ class Journal(StepLog):
 
     def _restart(self) -> None:
         old = self.head
+        earlier.keep_answers(old, self.steps.entries)
+        spent = max(old.spent, sum(self.usage_by_agent().values(), Usage()), key=lambda usage: usage.requests)
         self.head = Head(
             generation=old.generation + 1,
             erased=old.erased,
@@ -207,6 +213,9 @@ class Journal(StepLog):
             end=old.end,
             checkpointed=old.checkpointed,
             first_question=old.first_question,
+            earlier=old.earlier,
+            earlier_usage=old.earlier_usage + spent,
+            index_records=old.index_records,
         )
         self.steps = StepIndex()
 

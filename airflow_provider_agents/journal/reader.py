@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from airflow_provider_agents.journal.entries import Entry, Head, unseal
@@ -25,7 +25,7 @@ class JournalReader:
         self.head = head
         self.missing = 0
         """How many of the entries that were asked for were not there."""
-        self._state = state
+        self.state = state
 
     @classmethod
     def open(cls, state: ReadableState) -> JournalReader | None:
@@ -46,10 +46,10 @@ class JournalReader:
                 stride //= 2
         return end
 
-    def entries(self, start: int, stop: int) -> Iterator[Entry]:
-        for first in range(start, stop, _KEYS_PER_READ):
-            indexes = range(first, min(first + _KEYS_PER_READ, stop))
-            values = self._state.many([PREFIX + step_key(index) for index in indexes])
+    def entries(self, wanted: Sequence[int]) -> Iterator[Entry]:
+        for first in range(0, len(wanted), _KEYS_PER_READ):
+            indexes = wanted[first : first + _KEYS_PER_READ]
+            values = self.state.many([PREFIX + step_key(index) for index in indexes])
             for index, stored in zip(indexes, values, strict=True):
                 if stored is None:
                     self.missing += 1
@@ -57,5 +57,5 @@ class JournalReader:
                     yield unseal(Entry, stored, f"step {index}")
 
     def _has(self, index: int) -> bool:
-        stored = self._state.get(PREFIX + step_key(index))
+        stored = self.state.get(PREFIX + step_key(index))
         return stored is not None and unseal(Entry, stored, "a step").journal == self.head.id

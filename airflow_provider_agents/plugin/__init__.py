@@ -11,7 +11,7 @@ from airflow_provider_agents.plugin.middleware import KeepDecisions
 
 class _LazyApp:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        from airflow_provider_agents.plugin.page import app
+        from airflow_provider_agents.plugin.app import app
 
         await app(scope, receive, send)
 

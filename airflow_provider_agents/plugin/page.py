@@ -1,61 +1,58 @@
-"""The page's one route."""
+"""The run page."""
 
 from __future__ import annotations
 
-import base64
-import hashlib
 from datetime import UTC, datetime
-from importlib.resources import files
 from typing import Annotated, Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
-import jinja2
-from fastapi import Depends, FastAPI, Query
-from fastapi.responses import HTMLResponse
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
 
 from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.compat.running import SETTLE
-from airflow_provider_agents.compat.web import may_read_task_instance
-from airflow_provider_agents.history import run as history
-from airflow_provider_agents.hitl.questions import APPROVE, CHANGES, REJECT
+from airflow_provider_agents.history.run import NoRun, read
+from airflow_provider_agents.history.view import Selection
+from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.plugin.rendering import render
 
-_STYLE, _SCRIPT, _HTML = (files(__package__).joinpath(f"page.{kind}").read_text() for kind in ("css", "js", "html"))
-_STYLE_HASH, _SCRIPT_HASH = (base64.b64encode(hashlib.sha256(t.encode()).digest()).decode() for t in (_STYLE, _SCRIPT))
-_HEADERS = {
-    "Content-Security-Policy": f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; connect-src 'self'; "
-    f"script-src 'sha256-{_SCRIPT_HASH}'; frame-ancestors 'self'; base-uri 'none'; form-action 'none'",
-    "Cache-Control": "no-store",
-    "X-Content-Type-Options": "nosniff",
-}
 _ENDED = ("success", "failed", "skipped", "upstream_failed", "removed")
 
-_jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-_jinja.filters.update(duration=history.duration, count="{:,}".format)
-_jinja.globals.update(style=_STYLE, script=_SCRIPT, APPROVE=APPROVE, CHANGES=CHANGES, REJECT=REJECT)
-_template = _jinja.from_string(_HTML)
-
-app = FastAPI(openapi_url=None, dependencies=[Depends(may_read_task_instance)])
+router = APIRouter()
 
 
-@app.get(address.ROUTE)
-def run_page(
-    dag_id: str, run_id: str, task_id: str, map_index: str = "", page: Annotated[int, Query(ge=0)] = 1
-) -> HTMLResponse:
+def _task_instance(dag_id: str, run_id: str, task_id: str, map_index: str = "") -> Any:
     # For a task that is not mapped, Airflow leaves the placeholder in the tab's address.
     index = int(map_index) if map_index.isdecimal() and len(map_index) < 10 else -1
     if (ti := database.task_instance(dag_id, run_id, task_id, index)) is None:
-        return _page(404, why_not="There is no such task instance. Of a mapped task, open one instance.", live=False)
-    live = ti.state not in _ENDED
-    try:
-        run = history.read(ti, page)
-    except history.NoRun as why_not:
-        return _page(200, why_not=why_not, live=live)
-    ids = (quote(part, safe="") for part in (dag_id, run_id, task_id))
-    answer = "/api/v2/dags/{}/dagRuns/{}/taskInstances/{}".format(*ids) + f"/{index}/hitlDetails"
+        raise HTTPException(404, "There is no such task instance. Of a mapped task, open one instance.")
+    return ti
+
+
+TaskInstance = Annotated[Any, Depends(_task_instance)]
+
+
+@router.get("")
+def run_page(
+    ti: TaskInstance,
+    page: Annotated[int | None, Query(ge=0)] = None,
+    search: Annotated[str, Query(max_length=1000)] = "",
+    failed: bool = False,
+    since: str = "",
+) -> Response:
+    """`since` is the version that the browser has."""
+    follows = page is None and ti.state not in _ENDED
+    selection = Selection((0 if follows else 1) if page is None else page, search.strip(), failed)
     settled = ti.updated_at is None or datetime.now(UTC) >= ti.updated_at + SETTLE
-    return _page(200, run=run, live=live, answer_url=urlsplit(address.base_url()).path + answer, settled=settled)
-
-
-def _page(status: int, **values: Any) -> HTMLResponse:
-    return HTMLResponse(_template.render(**{"run": None, **values}).encode(errors="replace"), status, _HEADERS)
+    version = digest(ti.state, ti.try_number, str(ti.updated_at), settled)
+    # A search can read the whole journal, so it is not repeated for each new step.
+    if since == version and (ti.state != "running" or selection.is_filtered):
+        return Response(status_code=204)
+    facts: dict[str, Any] = {"version": version, "follows": follows, "selection": selection}
+    try:
+        run = read(ti, selection)
+    except NoRun as why_not:
+        return render("page.html", run=None, why_not=why_not, **facts)
+    ids = [quote(getattr(ti, name), safe="") for name in ("dag_id", "run_id", "task_id")]
+    answer_path = "/api/v2/dags/{}/dagRuns/{}/taskInstances/{}/{}/hitlDetails".format(*ids, run.map_index)
+    return render("page.html", run=run, path=address.page_path(ti), answer_path=answer_path, settled=settled, **facts)

@@ -22,6 +22,7 @@ from airflow_provider_agents.hitl.mailbox import Mailbox
 from airflow_provider_agents.hitl.review import Review
 from airflow_provider_agents.journal import recovery
 from airflow_provider_agents.journal.budget import Budget, read_limits
+from airflow_provider_agents.journal.earlier import without_content
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.log import StepLog
@@ -127,8 +128,7 @@ async def _run_once(
 
 def who_answered(journal: StepLog) -> list[dict[str, Any]]:
     """Return the answers without what they were about, to be kept even when the steps are not."""
-    answers = (entry.data for entry in journal.active() if entry.kind == "answer")
-    return [{**it, "content": None, "edited": None, "edit": it.get("edit") and "null"} for it in answers]
+    return [without_content(entry.data) for entry in journal.active() if entry.kind == "answer"]
 
 
 def root_scope(spec: RunSpec, journal: StepLog, logger: StepLogger, services: TaskServices, path: str) -> Scope:

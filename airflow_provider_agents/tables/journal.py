@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
-from airflow_provider_agents.errors import RunStopped
-from airflow_provider_agents.journal.entries import FAILURE, Entry, Usage, dumps
+from airflow_provider_agents.errors import JournalError, RunStopped
+from airflow_provider_agents.journal.entries import FAILURE, Entry, Usage, dumps, seal
 from airflow_provider_agents.journal.fingerprint import differences
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.journal.log import MAX_STEP_BYTES, LogContext, StepLog
@@ -17,6 +18,7 @@ from airflow_provider_agents.journal.store import StateStore
 from airflow_provider_agents.journal.values import digest, size_of
 from airflow_provider_agents.tables.batching import Batcher
 from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.row_index import RowIndexBuilder, index_key
 from airflow_provider_agents.validation.rules import writes_refused
 
 
@@ -58,6 +60,25 @@ class TableJournal(Journal):
         self._stops: dict[str, str] = {}
         """What a person is to be told, by the hash of the step that stopped a row."""
         self._batcher: Batcher[tuple[Entry, bool]] = Batcher(self._write_batch, MAX_STEP_BYTES // 2)
+        self._index = RowIndexBuilder()
+
+    async def close(self) -> None:
+        if self._opened and not self.store.is_superseded:
+            with suppress(JournalError):  # Readers do without it.
+                await self._save_index()
+        await super().close()
+
+    async def _save_index(self) -> None:
+        head = self.head
+        count = 0 if self.result_of_erased_steps() else self._index.record_count
+        if count and head.end == self.inherited and head.index_records:
+            return
+        before, head.index_records = head.index_records, max(head.index_records, count)
+        for key, record in self._index.records(head) if count else ():
+            await self.store.set(key, seal(record, compress=True), "the index of rows")
+        for number in range(count, before):
+            await self.store.delete(index_key(number), "the index of rows")
+        head.index_records = count
 
     def usage_by_agent(self) -> dict[str, Usage]:
         return dict(self._usage or self.head.carried)
@@ -121,11 +142,15 @@ class TableJournal(Journal):
         entry = Entry(kind="rows", step="rows", label=label, data=data, usage=spent)
         await self._write(entry, verify=any(verify for _, verify in items))
         self._usage = usage
+        self._index.add(entry.index, data["steps"])
 
     def _remember(self, entry: Entry) -> None:
+        if entry.kind == "answer":
+            self._index.answers.append(entry.index)
         if entry.kind != "rows":
             super()._remember(entry)
             return
+        self._index.add(entry.index, entry.data["steps"])
         totals = Batch.model_validate(entry.data | {"steps": []})
         self._usage = totals.usage
         self._seconds = totals.seconds
@@ -139,6 +164,7 @@ class TableJournal(Journal):
 
     def _restart(self) -> None:
         super()._restart()
+        self._index = RowIndexBuilder()
         self._earlier = {}
         self._usage = {}
         self._seconds = {}

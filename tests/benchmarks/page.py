@@ -1,10 +1,12 @@
 """The run page on a real API server. Each step's tool returns 4 KB."""
 
+import json
+
 from tests.benchmarks.table import against, medians, row
-from tests.support.airflow import Airflow
+from tests.support.airflow import Airflow, until
 
 DAG = """
-from airflow.providers.agents import AgentOperator
+from airflow.providers.agents import AgentOperator, AgentTableOperator
 from airflow.sdk import DAG
 from pydantic_ai import FunctionToolset
 
@@ -20,6 +22,18 @@ with DAG("page"):
         ScriptedModel(*(call("lookup", key=n) for n in range(steps)), "done").serve(name := f"steps_{steps}")
         options = {"toolsets": [FunctionToolset([lookup])], "usage_limits": {"request_limit": None}}
         AgentOperator(task_id=name, prompt="Go.", llm_conn_id=name, **options)
+    ScriptedModel("A label.").serve("rows")
+    for rows in (1000, 100_000):
+        AgentTableOperator(
+            task_id=f"rows_{rows}",
+            llm_conn_id="rows",
+            conn_id="lite",
+            sql=f"WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < {rows}) SELECT id FROM n",
+            key="id",
+            row_prompt="Note {id}.",
+            output_table=f"labels_{rows}",
+            concurrency=32,
+        )
 """
 
 
@@ -27,9 +41,11 @@ def measure(folder):
     (dags := folder / "dags").mkdir()
     (dags / "page.py").write_text(DAG)
     airflow = Airflow(folder, dags)
+    airflow.env["AIRFLOW_CONN_LITE"] = json.dumps({"conn_type": "sqlite", "host": str(folder / "lite.db")})
     airflow.run("db", "migrate")
     with airflow.serving():
         run = airflow.trigger("page")
+        until(lambda: run.api("GET", "rows_100000")["state"] in ("success", "failed"), "the table", seconds=3000)
         run.reaches("steps_50", "success")
         run.reaches("steps_500", "success")
 
@@ -39,5 +55,16 @@ def measure(folder):
 
             return get
 
+        def finding(rows):
+            keys = iter(range(rows - 1, 0, -rows // 20))
+
+            def get():
+                url = f"/agents/dags/page/runs/run/tasks/rows_{rows}?search={(key := next(keys))}"
+                assert f"Note {key}." in airflow.client.get(url).text
+
+            return get
+
+        large, small = medians(finding(100_000), finding(1000), rounds=15)
         long, short = medians(opening("steps_500"), opening("steps_50"), rounds=9)
     yield row("A page of a 500-step run, to one of 50 steps", long / short, "x", detail=against(long, short))
+    yield row("Finding one row among 100,000, to among 1,000", large / small, "x", detail=against(large, small))

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.xdist_group("dags test")
 
 @pytest.fixture(scope="module")
 def airflow(new_airflow):
-    own = "retries.py", "typed.py", "teams.py", "modal_retry.py", "branches.py", "values.py"
+    own = "retries.py", "typed.py", "teams.py", "modal_retry.py", "branches.py", "values.py", "people.py"
     return new_airflow(*own, *(ROOT / "dags").glob("[a-z]*"))
 
 
@@ -102,6 +102,25 @@ def test_the_review_example_is_answered_from_a_second_terminal(airflow):
     printed = process.log.read_text()
     assert re.findall(r"Paying \d+ for (\S+)", printed) == ["INV-1"]
     assert re.search(r"^Paid INV-1\.\n.*The reason: Too much\.\nNote: Sign it\.$", printed, re.MULTILINE)
+
+
+def test_words_and_edits_are_sent_from_a_second_terminal(airflow):
+    steps = [
+        (["--approve"], "--text TEXT", ["--text", "süd ag"]),
+        (["--edit", "{"], "not JSON", ["--edit", '{"amount": "0.10"}']),
+    ]
+    with airflow.started("dags", "test", "people", "--mark-success-pattern", "report|use|rows|draft|many") as process:
+
+        def codes():
+            assert process.poll() is None, process.log.read_text()[-8000:]
+            return re.findall(r"airflow agents answer (\w+) --reject ", process.log.read_text())
+
+        for number, (misfit, advice, flags) in enumerate(steps):
+            code = until(lambda number=number: codes()[number:], "a question")[0]
+            assert advice in airflow.run("agents", "answer", code, *misfit, check=False).stderr
+            airflow.run("agents", "answer", code, *flags)
+        assert process.wait(120) == 0
+    assert airflow.facts("paid") == [["Süd AG", "0.10"]]
 
 
 def test_airflow_discovers_the_provider_and_its_connection_form(airflow):

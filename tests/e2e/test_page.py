@@ -2,25 +2,29 @@
 
 import json
 import os
+import re
 import shutil
+import sqlite3
+from contextlib import closing
 
 import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.airflow import until
-from tests.support.expected import MARKUP
+from tests.support.expected import MARKUP, picture
 
 pytestmark = [pytest.mark.xdist_group("page"), pytest.mark.timeout(600)]
 
-USERS = {"admin": "admin", "viewer": "viewer", "outsider": "admin"}
+USERS = {"admin": "admin", "viewer": "viewer", "outsider": "admin", "unassigned": "admin"}
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 expect.set_options(timeout=120_000)
 
 
 @pytest.fixture(scope="module")
 def airflow(new_airflow):
-    airflow = new_airflow("page.py", prefix="/team/airflow")
+    airflow = new_airflow("page.py", "people.py", prefix="/team/airflow")
+    airflow.env["AIRFLOW_CONN_LITE"] = json.dumps({"conn_type": "sqlite", "host": str(airflow.home / "lite.db")})
     airflow.require_login(USERS)
     with airflow.serving():
         yield airflow
@@ -29,6 +33,11 @@ def airflow(new_airflow):
 @pytest.fixture(scope="module")
 def run(airflow):
     return airflow.trigger("page")
+
+
+@pytest.fixture(scope="module")
+def people(airflow):
+    return airflow.trigger("people")
 
 
 @pytest.fixture
@@ -52,21 +61,38 @@ def log_in(airflow):
         browser.close()
 
 
-def address(task_id):
-    return f"/agents/dags/page/runs/run/tasks/{task_id}"
+def address(task_id, dag_id="page"):
+    return f"/agents/dags/{dag_id}/runs/run/tasks/{task_id}"
 
 
 def photograph(tab, name):
     if folder := os.environ.get("AGENTS_TEST_SCREENSHOTS"):
-        tab.screenshot(path=f"{folder}/{name}.png")
+        tab.screenshot(path=f"{folder}/{name}.png", full_page=True)
 
 
-def test_an_anonymous_request_and_a_user_without_the_permission_are_refused(airflow, run):
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+@pytest.fixture
+def waiting(airflow, people, log_in):
+    def waiting(task_id, user="admin"):
+        people.reaches(task_id, "awaiting_input")
+        (tab := log_in(user)).goto(airflow.url + address(task_id, "people"))
+        return tab
+
+    return waiting
+
+
+@pytest.mark.parametrize("route", ["", "/files?code=a", "/preview?code=a&file=a", "/file?code=a&file=a"])
+def test_an_anonymous_request_and_a_user_without_the_permission_are_refused(airflow, run, people, route):
     def status(user):
         headers = {"Authorization": f"Bearer {airflow.token(user)}"} if user else {}
-        return httpx.get(airflow.url + address("analyse"), headers=headers, timeout=60, trust_env=False).status_code
+        return httpx.get(
+            airflow.url + address("analyse") + route, headers=headers, timeout=60, trust_env=False
+        ).status_code
 
-    assert [status(user) for user in (None, "outsider", "viewer")] == [401, 403, 200]
+    assert [status(user) for user in (None, "outsider", "viewer")] == [401, 403, 404 if route else 200]
 
 
 def test_a_task_that_is_no_agent_and_one_that_does_not_exist_are_explained(airflow, run):
@@ -101,7 +127,7 @@ def test_a_viewer_cannot_answer(airflow, run, log_in):
     run.reaches("analyse", "awaiting_input")
     (tab := log_in("viewer")).goto(airflow.url + address("analyse"))
     tab.get_by_role("button", name="Approve").click()
-    expect(tab.get_by_role("status")).to_contain_text("Airflow did not take the answer")
+    expect(tab.get_by_role("status")).to_contain_text("You are not allowed to answer")
 
 
 def test_a_reviewer_asks_for_changes_sees_the_difference_and_approves(airflow, run, log_in):
@@ -121,7 +147,11 @@ def test_a_reviewer_asks_for_changes_sees_the_difference_and_approves(airflow, r
 
     expect(page.locator(".state")).to_have_text("success")
     expect(page.locator("details.answer b")).to_have_text(["admin asked for changes", "admin approved"])
+    expect(page.locator("details.answer .gist").first).to_contain_text("Output 1 of at most 5")
     expect(page.locator("#summary")).to_contain_text("Replay saved")
+    expect(page.locator("#earlier .gist")).to_contain_text("The model is down.")
+    expect(page.locator("#timeline .step").first.locator(".replayed")).to_be_visible()
+    expect(page.locator("#timeline .step").last.locator(".replayed")).to_have_count(0)
     light = page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
     tab.evaluate("localStorage.setItem('theme', 'dark')")
     expect(page.locator("body")).not_to_have_css("background-color", light)
@@ -129,7 +159,7 @@ def test_a_reviewer_asks_for_changes_sees_the_difference_and_approves(airflow, r
     page.locator("details.command summary").first.click()
     photograph(tab, "dark")
     events = airflow.api("GET", "/eventLogs?event=update_hitl_detail")["event_logs"]
-    assert [event["owner"] for event in events] == ["admin", "admin"]
+    assert [event["owner"] for event in events if event["dag_id"] == "page"] == ["admin", "admin"]
 
 
 def test_show_prints_the_same_run_and_totals_a_dag_run(airflow, run):
@@ -143,3 +173,136 @@ def test_show_prints_the_same_run_and_totals_a_dag_run(airflow, run):
     assert (one["result"], one["usage"]["requests"], sorted(totals)) == (MARKUP, 2, ["analyse", "broken", "markup"])
     assert (totals["markup"]["instances"], totals["markup"]["cost"]) == (2, pytest.approx(2 * one["usage"]["cost"]))
     assert one["usage"]["cost"] > 0
+
+
+def test_a_reviewer_sees_the_files_and_edits_the_output(airflow, people, waiting):
+    tab = waiting("report", "unassigned")
+    expect(tab.locator(".question")).to_contain_text("Only admin may answer.")
+    press(tab, "Approve")
+    expect(tab.get_by_role("status")).to_contain_text("You are not allowed to answer")
+    (checkpoints := airflow.home / "agents/checkpoints").rename(aside := airflow.home / "aside")
+    tab.reload()
+    try:
+        expect(tab.locator(".question .problem")).to_contain_text("Set [agents] checkpoint_path")
+    finally:
+        aside.rename(checkpoints)
+
+    tab = waiting("report")
+    requested = []
+    tab.on("request", lambda request: requested.append(request.url))
+    tab.goto(f"{airflow.url}/dags/people/runs/run/tasks/report/plugin/agent")
+    page = tab.frame_locator("iframe[title=Agent]")
+    expect(page.locator(".markdown h1")).to_have_text("Orders in January")
+    expect(page.locator(".markdown")).to_contain_text(MARKUP)
+    expect(page.locator(".data td")).to_have_text(["west", MARKUP, "Süd", ""])
+    expect(page.locator(".file:has-text('long.txt') pre")).to_contain_text("2999\n3000")
+    expect(page.locator(".file:has-text('page.html')")).to_contain_text("can run code")
+    expect(page.locator("img")).to_have_js_property("naturalWidth", 240)
+    assert (page.locator(".markdown a").count(), [url for url in requested if "pixel" in url]) == (0, [])
+    for name, content in (("chart.png", picture()), ("web/évil page.html", MARKUP.encode())):
+        with tab.expect_download() as download:
+            (link := page.get_by_label(f"Download {name}")).click()
+        saved = download.value
+        assert (saved.suggested_filename, saved.path().read_bytes()) == (name.rpartition("/")[2], content)
+    url = link.evaluate("link => link.href")
+    assert airflow.client.get(url).headers["content-type"] == "application/octet-stream"
+    people.reaches("draft", "awaiting_input")
+    assert airflow.client.get(url.replace("/tasks/report/", "/tasks/draft/")).status_code == 404
+    photograph(tab, "files")
+
+    page.get_by_label("Comment").fill("Shorter.")
+    for button, warning in (("Reject", "Rejecting fails the task"), ("Request changes", "the last round")):
+        press(page, button)
+        expect(page.get_by_role("status")).to_contain_text(warning)
+    page.get_by_text("Edit the output").click()
+    page.get_by_label("headline").fill('The west "fell"')
+    page.get_by_label("is_urgent").select_option("yes")
+    page.get_by_label("due", exact=True).fill("31 January")
+    page.get_by_label("Add to regions").click()
+    page.get_by_label("name", exact=True).last.fill("Süd")
+    page.get_by_label("orders", exact=True).last.fill("9007199254740993")
+    press(page, "Approve")
+    expect(page.locator(".actions p.problem")).to_contain_text("An answer was not applied: the edit is not valid: due")
+    tab.goto(airflow.url + address("report", "people"))
+    expect(tab.get_by_label("due", exact=True)).to_have_value("31 January")
+    photograph(tab, "edit")
+    tab.get_by_label("due", exact=True).fill("2026-01-31")
+    press(tab, "Approve")
+    expect(tab.locator(".answer b")).to_have_text("admin edited and approved")
+    expect(tab.locator(".answer pre")).to_contain_text(['"The west fel"', '"2026-01-31"'])
+    regions = [{"name": "west", "orders": 4}, {"name": "Süd", "orders": 2**53 + 1}]
+    changed = {"headline": 'The west "fell"', "is_urgent": True, "due": "2026-01-31", "regions": regions}
+    kept = {"trend": "down", "loss": "1200.50", "account": 2**63 + 1, "remarks": "\nFirst\r\nsecond"}
+    assert until(lambda: airflow.facts("finding"), "the next task") == [changed | kept]
+    assert airflow.client.get(url).status_code == 404
+
+
+def test_a_person_answers_a_question_and_edits_a_call_on_a_phone(airflow, waiting):
+    (tab := waiting("asks")).set_viewport_size({"width": 375, "height": 700})
+    expect(tab.locator(".words")).to_have_text(f"Pay whom? {MARKUP}")
+    tab.get_by_label("Süd AG").check()
+    press(tab, "Send answer")
+    tab.get_by_text("Edit the arguments").click()
+    tab.get_by_label("amount").fill("90.10")
+    photograph(tab, "phone")
+    press(tab, "Approve")
+    expect(tab.locator(".state")).to_have_text("success")
+    assert airflow.facts("paid") == [["Süd AG", "90.10"]]
+    assert tab.evaluate("document.documentElement.scrollWidth") == 375
+    assert tab.locator(".step .gist").first.bounding_box()["width"] > 300
+
+
+def test_doubtful_rows_are_decided_singly_and_a_row_is_found(airflow, waiting):
+    tab = waiting("rows")
+    expect(tab.locator("article b")).to_have_text(["id=40", "id=80", "id=120"])
+    (edited := tab.get_by_label("id=40", exact=True)).get_by_text("Edit", exact=True).click()
+    edited.get_by_label("topic").select_option("late")
+    tab.get_by_label("id=120", exact=True).get_by_label("Reject this row").check()
+    tab.get_by_label("Comment").fill("Spam.")
+    photograph(tab, "rows")
+    press(tab, "Approve")
+    expect(tab.locator(".state")).to_have_text("success")
+    expect(tab.locator(".answer .gist")).to_contain_text("3 rows, 1 edited, 1 rejected")
+    with closing(sqlite3.connect(airflow.home / "lite.db")) as database:
+        rows = database.execute("SELECT topic, row_error FROM labels WHERE id % 40 = 0 ORDER BY id").fetchall()
+    assert rows == [("late", None), ("other", None), (None, "Rejected by admin: Spam.")]
+    tab.get_by_role("searchbox").fill("7")
+    press(tab, "Search")
+    expect(tab.locator(".step .row")).to_have_text(["id=7", "id=7"])
+
+
+def test_a_long_run_is_followed_and_searched_and_its_cost_is_partial(waiting):
+    tab = waiting("many")
+    tab.get_by_label("Your answer").fill("Yes.")
+    press(tab, "Send answer")
+    expect(tab.locator(".state")).to_have_text("success")
+    expect(tab.locator("nav").first).to_contain_text("Page 2 of 2")
+    expect(tab.locator("#summary")).to_contain_text("The cost is partial: no price is known for a model of helper.")
+    tab.get_by_role("searchbox").fill("late")
+    press(tab, "Search")
+    expect(tab.locator(".step .gist > span")).to_have_text(['{"parcel": 137}', "LATE by a day"])
+    tab.get_by_role("searchbox").fill("")
+    tab.get_by_label("Failed only").check()
+    expect(tab.locator(".step .gist")).to_have_text([re.compile("no such parcel")])
+
+
+def test_an_open_tab_follows_a_clear_and_says_when_it_cannot(people, waiting):
+    tab = waiting("draft")
+    tab.get_by_label("Comment").fill("Off topic.")
+    press(tab, "Reject")
+    expect(tab.get_by_role("status")).to_contain_text("Press Reject again")
+    press(tab, "Reject")
+    expect(tab.locator(".state")).to_have_text("failed")
+    people.clear("draft")
+    expect(tab.locator(".state")).to_have_text("awaiting input")
+    expect(tab.locator("#earlier")).to_contain_text(
+        re.compile(r"1 request.*\$0\.0001.*admin rejected.*Off topic", re.S)
+    )
+    tab.context.set_offline(True)
+    expect(tab.get_by_role("alert")).to_contain_text("The connection to Airflow is lost")
+    tab.context.set_offline(False)
+    expect(tab.get_by_role("alert")).to_be_empty()
+    tab.context.clear_cookies()
+    expect(tab.get_by_role("alert")).to_contain_text("your sign-in has expired")
+    tab.reload()
+    expect(tab.get_by_role("link", name="Sign in to Airflow")).to_be_visible()

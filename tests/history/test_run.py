@@ -1,6 +1,7 @@
 import json
 from contextlib import suppress
 from decimal import Decimal
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -10,21 +11,25 @@ from pydantic_ai import FunctionToolset, ModelHTTPError
 
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.history.run import NoRun, read
+from airflow_provider_agents.history.view import Selection
 from airflow_provider_agents.journal import log as step_log
-from airflow_provider_agents.testing import ScriptedModel, approve, call
+from airflow_provider_agents.journal.journal import mark_reset
+from airflow_provider_agents.tables import row_index
+from airflow_provider_agents.testing import ScriptedModel, approve, call, reject
 from airflow_provider_agents.testing.task import Instance
-from tests.support.agents import Bank, agent, retry
+from tests.support.agents import Bank, agent, clear, retry
+from tests.support.tables import labelling, notes
 
 
 @pytest.fixture
 def shown(monkeypatch):
     """Read what an instance stored, as if it were in Airflow's database."""
 
-    def shown(instance, page=None, state="success"):
+    def shown(instance, page=None, state="success", **selection):
         backend = SimpleNamespace(get=lambda scope, key: shown.keys.append(key) or instance.store.values.get(key))
         monkeypatch.setattr(database, "get_state_backend", lambda: backend)
         names = {"operator": "AgentOperator", "custom_operator_name": None, "try_number": instance.try_number}
-        return read(SimpleNamespace(**vars(instance), **names, state=state), page)
+        return read(SimpleNamespace(**vars(instance), **names, state=state), Selection(page, **selection))
 
     shown.keys = []
     return shown
@@ -73,16 +78,82 @@ def test_a_killed_run_is_read_past_its_head_and_in_pages(shown):
     assert runs[0].usage.requests == 62
 
 
-def test_a_page_of_a_table_task_reads_only_its_own_batches(shown, new_db):
+def counting(rows, **arguments):
+    sql = f"with recursive n(id) as (select 1 union all select id + 1 from n where id < {rows}) select id from n"
+    return labelling(sql=sql, row_prompt="Note {id}.", **arguments)
+
+
+@pytest.mark.parametrize("options", [{"concurrency": 1}, {"concurrency": 7, "durable": True}, {"batch": True}])
+def test_each_row_of_a_table_is_on_one_page_with_all_its_steps(shown, new_db, storage, options):
     new_db("sqlite")
-    sql = "with recursive n(id) as (select 1 union all select id + 1 from n where id < 60) select id from n"
-    task = AgentTableOperator(
-        task_id="t", conn_id="db", sql=sql, key="id", row_prompt="{id}", output_table="o", concurrency=1
+    model = ScriptedModel(call("pay", to="a"), "ok")
+    instance = finished(counting(70, toolsets=[Bank().tools()], **options), model, *[30] * ("durable" in options))
+    pages = [shown(instance, number + 1) for number in range(shown(instance, 1).pages)]
+    rows = [(row, [s.kind for s in steps]) for run in pages for row, steps in groupby(run.steps, lambda s: s.row)]
+    assert sorted(rows) == sorted((f"id={n + 1}", ["model", "tool", "model", "result"]) for n in range(70))
+    assert (pages[0].usage.requests, json.loads(pages[0].result)["rows"]) == (140, 70)
+    assert len(shown(instance).steps) == 280
+
+
+@pytest.mark.parametrize("index", ["whole", "lost", "half rewritten"])
+def test_a_row_is_found_by_its_key_its_text_or_its_failure(shown, new_db, monkeypatch, index):
+    new_db("sqlite")
+    monkeypatch.setattr(row_index, "_PAIRS_PER_PART", 16)
+    model = ScriptedModel(lambda turn: ModelHTTPError(400, "m") if "13" in turn.prompt else f'Größe "{turn.prompt}"')
+    instance = finished(counting(60, concurrency=1, on_row_error="record"), model)
+    for key in [key for key in instance.store.values if "row-index" in key]:
+        if index == "lost" or (index == "half rewritten" and not key.endswith("/0")):
+            del instance.store.values[key]
+
+    def rows(**selection):
+        return [step.row for step in shown(instance, 1, **selection).steps]
+
+    assert rows(search="5") == ["id=5", "id=5"]
+    assert (len(shown.keys) < 20) == (index == "whole")
+    assert (rows(search="ID=41"), rows(search='GRÖSSE "note 7.'), rows(search="61")) == (
+        ["id=41"] * 2,
+        ["id=7"] * 2,
+        [],
     )
-    run = shown(instance := finished(task, ScriptedModel("ok")), 1)
-    assert (run.usage.requests, json.loads(run.result)["rows"], run.steps[0].row) == (60, 60, "id=1")
-    assert (run.pages > 5, len(shown.keys) < 20) == (True, True)
-    assert sum(step.kind == "result" for step in shown(instance).steps) == 60
+    assert (rows(failed_only=True), rows(failed_only=True, search="Note 7")) == (["id=13"], [])
+
+
+def test_the_index_goes_with_the_steps(new_db):
+    new_db("sqlite")
+    instance = finished(counting(3), ScriptedModel("ok"))
+    assert any("row-index" in key for key in instance.store.values)
+    clear(retry(instance, counting(3, keep_transcript=False))).attempt()
+    assert not any("row-index" in key for key in instance.store.values)
+
+
+def test_reused_rows_are_counted(shown, new_db, storage):
+    notes(new_db("sqlite"), ["a", "a", "b"])
+    run = shown(finished(labelling(reuse=True), ScriptedModel("ok")), 1)
+    assert (run.reused_rows, run.reuse_saved.requests) == (1, 1)
+
+
+@pytest.mark.parametrize("way", ["clear", "reset"])
+def test_a_rejection_and_its_cost_outlast_a_new_start(shown, way):
+    instance = Instance(agent(enable_hitl_review=True, durable=way == "reset"), ScriptedModel("Secret draft."))
+    with pytest.raises(Exception, match="Rejected"):
+        instance.finish([reject("Off topic.")])
+    if way == "reset":
+        mark_reset(instance.store)
+    clear(instance).finish([approve()])
+    run = shown(instance)
+    (answer,) = (step for step in run.earlier if step.kind == "answer")
+    assert (answer.title, answer.preview, answer.try_number) == ("the scripted reviewer rejected", "Off topic.", 1)
+    assert (run.earlier_usage.requests, run.usage.requests) == (1, 1)
+    clear(instance).finish([approve()])
+    assert shown(instance).earlier_usage.requests == 2
+
+
+def test_long_arguments_are_whole_in_a_terminal_and_searched_on_the_page(shown):
+    to = "é" * 5000 + "needle" + "x" * 30_000
+    instance = finished(agent(toolsets=[Bank().tools()]), ScriptedModel(call("pay", to=to), "ok"))
+    assert json.loads(shown(instance).steps[1].details["Arguments"]) == {"to": to}
+    (step,) = shown(instance, 1, search="NEEDLE").steps
+    assert len(step.details["Arguments"]) < 21_000
 
 
 def test_erased_expired_and_corrupt_journals_are_explained(shown):
@@ -139,7 +210,12 @@ def test_a_failed_try_says_where_and_why_until_the_next_one(shown, secret):
     assert (failure.title, failure.try_number) == ("Failed in tool 'pay' of reply 1", 1)
     assert failure.details == {"Arguments": '{"to": "a"}', "Error": r"OSError: The bank refused ***\udcff."}
     retry(instance, agent(toolsets=[Bank().tools()])).attempt()
-    assert shown(instance).failure is None
+    run = shown(instance)
+    assert (run.failure, run.earlier, [step.replayed for step in run.steps if step.withdrawn]) == (
+        None,
+        [failure],
+        [False],
+    )
 
 
 def test_a_tables_errors_name_their_rows(shown, new_db):

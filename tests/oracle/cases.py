@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from airflow.providers.agents import AgentDefinition
+from airflow.providers.agents import AgentDefinition, AskHumanToolset
 from pydantic_ai import (
     Agent,
+    CallDeferred,
     DeferredToolResults,
     FunctionToolset,
     ModelResponse,
@@ -21,20 +22,24 @@ from pydantic_ai import (
     TextPart,
     ThinkingPart,
     Tool,
+    ToolApproved,
     ToolCallPart,
     ToolDenied,
     ToolFailed,
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.models.function import FunctionModel
+from pydantic_core import to_jsonable_python
 
-from airflow_provider_agents.testing import ScriptedModel, approve, reject, request_changes
+from airflow_provider_agents.testing import ScriptedModel, answer, approve, edit, reject, request_changes
 from airflow_provider_agents.testing.task import Instance
 from tests.oracle import values
 from tests.support.agents import agent
 
 RETRIES = 20
 FEEDBACK = "Mind the 16000."
+EDIT = {"limit": "1234567890.123456789010"}
+EDITED_TEXT = "Größe, as a person put it."
 WRITTEN = [*values.TEXTS, values.LONG_SECRET, "", None, 2**70, 0.1, [1, {"$": "bytes"}], {"kind": "binary"}]
 """What a model may write as an argument."""
 
@@ -58,6 +63,8 @@ class Case:
     rejected: set[int]
     options: dict[str, bool]
     asks_for_changes: bool
+    edited: set[int]
+    edits_output: bool
 
     @classmethod
     def of(cls, seed):
@@ -68,6 +75,8 @@ class Case:
             name, n = chance.choice(names), next(numbers)
             if name == "subagent_kid":
                 return name, {"input": f"{n} {chance.choice([*values.TEXTS, values.LONG_SECRET])}"}
+            if name == "ask_human":
+                return name, {"question": f"{n} {chance.choice(values.TEXTS)}"}
             if name in ("typed", "gated"):
                 return name, {"n": n, "order": values.ORDER, **chance.choice([{}, {"limit": "0.10"}, {"limit": []}])}
             return name, {"n": n, "result": chance.randrange(len(values.results(""))), "value": chance.choice(WRITTEN)}
@@ -79,6 +88,7 @@ class Case:
             return Script(replies, *output, thinks=chance.random() < 0.3, sends_text_arguments=chance.random() < 0.5)
 
         names = ["blocking", "waiting", "waiting", "typed", "gated", "picky", "failing", "parsing", "unknown", PORTABLE]
+        names += ["gated", "ask_human"]
         return cls(
             prompt=chance.choice([*values.TEXTS, "Use SECRET."]),
             root=script([*names, "subagent_kid", "subagent_kid"], 3),
@@ -90,6 +100,8 @@ class Case:
                 "keep_transcript": chance.random() < 0.8,
             },
             asks_for_changes=chance.random() < 0.5,
+            edited={n for n in range(30) if chance.random() < 0.4},
+            edits_output=chance.random() < 0.5,
         )
 
 
@@ -186,16 +198,33 @@ def replier(script, observed, name):
     return reply
 
 
+def words_for(question):
+    return f"Größe {question.split()[0]}"
+
+
 def on_plain_pydantic_ai(case):
     """Run the case with no code of the provider's. What the docs say that a task adds is spelled out here."""
     observed = Observed()
 
+    def decision(ctx, call, validated):
+        given = call.args_as_dict()
+        if given["n"] in case.rejected:
+            return ToolDenied("A person rejected this call, so it did not run.")
+        if given["n"] not in case.edited:
+            return True
+        ran = json.dumps(to_jsonable_python(validated) | EDIT, ensure_ascii=False)
+        ctx.enqueue(f"A person edited your call of gated before approving it. It ran with these arguments: {ran}")
+        return ToolApproved(override_args=given | EDIT)
+
     def decide(ctx, requests):
-        denial = ToolDenied("A person rejected this call, so it did not run.")
-        numbers = {call.tool_call_id: call.args_as_dict()["n"] for call in requests.approvals}
+        validated = requests.validated_args
         return DeferredToolResults(
-            approvals={id_: denial if n in case.rejected else True for id_, n in numbers.items()}
+            calls={call.tool_call_id: words_for(call.args_as_dict()["question"]) for call in requests.calls},
+            approvals={it.tool_call_id: decision(ctx, it, validated[it.tool_call_id]) for it in requests.approvals},
         )
+
+    async def ask_human(question: str):
+        raise CallDeferred
 
     def build(script, name, *more):
         return Agent(
@@ -203,7 +232,7 @@ def on_plain_pydantic_ai(case):
             name=name,
             instructions=f"You are {name}, on postgres, with ***.",
             output_type=script.output_type,
-            toolsets=[TOOLS, FunctionToolset([Tool(waiting, name=PORTABLE)]), FunctionToolset(more)],
+            toolsets=[TOOLS, FunctionToolset([Tool(waiting, name=PORTABLE)]), FunctionToolset([ask_human, *more])],
             capabilities=[HandleDeferredToolCalls(decide)],
             retries=RETRIES if name == "root" else 3,
         )
@@ -218,7 +247,8 @@ def on_plain_pydantic_ai(case):
         if case.options["enable_hitl_review"] and case.asks_for_changes:
             feedback = f"A reviewer asks for changes to your answer:\n\n{FEEDBACK}"
             result = await root.run(feedback, message_history=result.all_messages(), **options)
-        return result.output
+        is_edited = case.options["enable_hitl_review"] and case.edits_output and case.root.output_type is str
+        return EDITED_TEXT if is_edited else result.output
 
     options = {"usage": RunUsage(), "deps": deps_of(observed, "***")}
     observed.output = asyncio.run(run())
@@ -235,9 +265,14 @@ def as_a_task(case, store):
         return scripted
 
     def reviewer(question):
+        if question.kind == "text":
+            return answer(words_for(question.content["question"]))
         if question.kind == "tool":
-            return reject() if question.content["arguments"]["n"] in case.rejected else approve()
-        return request_changes(FEEDBACK) if case.asks_for_changes and "output 1" in question.subject else approve()
+            n = question.content["arguments"]["n"]
+            return reject() if n in case.rejected else edit(EDIT) if n in case.edited else approve()
+        if case.asks_for_changes and "output 1" in question.subject:
+            return request_changes(FEEDBACK)
+        return edit(EDITED_TEXT) if case.edits_output and case.root.output_type is str else approve()
 
     def answers():
         while True:
@@ -249,11 +284,12 @@ def as_a_task(case, store):
             "llm_conn_id": name,
             "system_prompt": f"You are {name}, on postgres, with {values.LONG_SECRET}.",
             "output_type": script.output_type,
-            "toolsets": [TOOLS, FunctionToolset([Tool(waiting, name="shop.orders.read")])],
+            "toolsets": [TOOLS, FunctionToolset([Tool(waiting, name="shop.orders.read")]), AskHumanToolset()],
         }
 
     task = agent(
         prompt="{{ prompt }}",
+        allow_modifications=True,
         subagents={"kid": AgentDefinition(**declared(case.child, "kid"))},
         agent_params={"retries": RETRIES, "deps": deps_of(observed, values.LONG_SECRET)},
         **declared(case.root, "root"),

@@ -12,7 +12,7 @@ import pytest
 from airflow.sdk.log import mask_secret
 
 from tests.oracle import values
-from tests.oracle.cases import Case, as_a_task, on_plain_pydantic_ai
+from tests.oracle.cases import EDIT, Case, as_a_task, on_plain_pydantic_ai
 from tests.support.agents import DyingStore
 
 CASES = int(os.environ.get("AGENTS_TEST_CASES", 20))
@@ -34,7 +34,7 @@ def assert_same(task, plain):
         if question.kind == "tool":
             shown = question.content["arguments"]
             for got in (got for (_, n), times in task.arguments.items() if n == shown["n"] for got in times):
-                assert f"Decimal('{shown['limit']}'))" in got
+                assert any(f"Decimal('{it['limit']}'))" in got for it in (shown, EDIT))
     assert len({question.code for question in task.questions}) == len(task.questions)
 
 
@@ -69,7 +69,7 @@ def finished_steps_that_ran_again(case, task, recorded):
     turns = {entry.turn for entry in own if entry.kind == "model"}
     again = [key for key, seen in task.requests.items() if key[0] == "root" and key[2] + 1 in turns and len(seen) > 1]
     for entry in own:
-        if entry.kind == "tool" and entry.call_id and "needs_approval" not in entry.data["value"]:
+        if entry.kind == "tool" and entry.call_id and not {"needs_approval", "deferred"} & entry.data["value"].keys():
             _, reply, position = entry.call_id.split("-")
             n = case.root.replies[int(reply)][int(position)][1]["n"]
             again += task.arguments["", n][1:]

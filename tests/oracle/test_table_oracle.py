@@ -10,7 +10,7 @@ from pydantic_ai import Agent, FunctionToolset, ModelResponse, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_core import to_jsonable_python
 
-from airflow_provider_agents.testing import ScriptedModel, call, run_task
+from airflow_provider_agents.testing import ScriptedModel, approve, call, run_task
 from tests.oracle import values
 from tests.support.tables import labelling, notes
 
@@ -40,7 +40,13 @@ def is_same(stored, expected):
     return stored == expected or to_jsonable_python(stored) == expected
 
 
-WAYS = [{}, {"toolsets": [FunctionToolset([lambda: 1])]}, {"batch": True}, {"reuse": True}]
+WAYS = [
+    {},
+    {"toolsets": [FunctionToolset([lambda: 1])]},
+    {"batch": True},
+    {"reuse": True},
+    {"review_when": lambda _: True},
+]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -55,9 +61,9 @@ def test_a_row_holds_what_plain_pydantic_ai_gives_or_the_task_fails(db, name, st
     task = labelling(output_type=output_type, durable=True, **way)
     if name in NOT_HELD[db.kind]:
         with pytest.raises(Exception, match="The table refused"):
-            run_task(task, model)
+            run_task(task, model, answers=[approve()] * ("review_when" in way))
         return
-    run_task(task, model, crash_at=1)
+    run_task(task, model, crash_at=1, answers=[approve()] * ("review_when" in way))
     if "reuse" in way:
         db("DELETE FROM labels")
         run_task(task, model)
@@ -66,6 +72,7 @@ def test_a_row_holds_what_plain_pydantic_ai_gives_or_the_task_fails(db, name, st
         cursor = connection.execute("SELECT * FROM labels")
         (stored,) = (dict(zip((column[0] for column in cursor.description), row, strict=True)) for row in cursor)
     del stored["id"]
+    assert stored.pop("row_error", None) is None
     expected = {"result": expected} if list(stored) == ["result"] else dict.fromkeys(stored) | expected
     assert [
         column for column in expected if column not in stored or not is_same(stored[column], expected[column])
