@@ -14,7 +14,7 @@ PAGE = ROOT / "docs/api.md"
 SECTIONS = {
     "Tasks": ("operators", "decorators", "tables"),
     "Inside a tool": ("journal", "runtime"),
-    "Toolsets": ("toolsets",),
+    "Toolsets": ("toolsets", "hitl"),
     "Sandboxes": ("sandbox",),
     "Sub-agents": ("subagents", "hooks"),
     "Errors": ("errors",),

@@ -15,6 +15,7 @@ from airflow_provider_agents.hitl.questions import Answer, visible
 from airflow_provider_agents.journal.entries import FAILURE, ROOT_AGENT, Entry, Reference, Usage
 from airflow_provider_agents.journal.values import clip
 from airflow_provider_agents.operators import exact
+from airflow_provider_agents.tables.row_index import REJECTED
 
 MOST_CHARS = 20_000
 _OUTCOMES = {"retry": "Correction", "errors": "Invalid values", "failed": "Error"}
@@ -121,7 +122,7 @@ def step_of(entry: Entry, arguments: Any = None, limit: int = MOST_CHARS) -> Ste
             title, details = answers.title_of(answer), answers.details_of(answer)
             summary, preview = answers.subject_of(answer), answer.comment
             ok = answer.decision not in ("reject", "timeout")
-        case "operation" if entry.step == FAILURE:
+        case "operation" if entry.step in (FAILURE, REJECTED):
             kind, title, summary = "error", f"Failed in {entry.label}", details["Error"]
         case "operation" if entry.step in ("submit", "reply"):
             summary = details["Result"] = entry.data

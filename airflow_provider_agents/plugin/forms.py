@@ -46,6 +46,10 @@ class Field:
     def key(self) -> str:
         return _dumps(self.name)
 
+    @property
+    def is_edited(self) -> bool:
+        return any(it.value != it.original for it in ([self] if self.original else self.children))
+
 
 def of_question(question: Question) -> Field:
     """Return the form for an output or for a call's arguments."""

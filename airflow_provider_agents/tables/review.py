@@ -14,6 +14,7 @@ from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.runtime.spec import RunSpec
 from airflow_provider_agents.tables.finished import Finished
+from airflow_provider_agents.tables.row_index import REJECTED
 
 ROWS_PER_QUESTION = 200
 _STEP = "rows:"
@@ -21,6 +22,12 @@ _STEP = "rows:"
 
 class Rejected(Exception):
     """The error of a row that a person rejected."""
+
+    async def record(self, scope: Scope) -> None:
+        """Show it among the row's steps."""
+        if not scope.find(REJECTED):
+            entry = scope.entry("operation", REJECTED, "the review", ok=False, shown={"Error": str(self)})
+            await scope.journal.append(entry)
 
 
 class RowReview:

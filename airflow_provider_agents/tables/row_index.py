@@ -19,6 +19,8 @@ from airflow_provider_agents.journal.entries import FAILURE, Head, unseal
 from airflow_provider_agents.journal.reader import ReadableState
 from airflow_provider_agents.journal.store import PREFIX
 
+REJECTED = "rejected"
+"""The step of a row that a person rejected."""
 ROWS_PER_PAGE = 30
 _MOST_BATCHES_PER_PAGE = 50
 _PAIRS_PER_PART = 4096
@@ -54,7 +56,7 @@ def key_text(label: str) -> str:
 
 
 def is_failure(step: Mapping[str, Any]) -> bool:
-    return not step.get("ok", True) and (step["step"] == FAILURE or step["kind"] != "operation")
+    return not step.get("ok", True) and (step["step"] in (FAILURE, REJECTED) or step["kind"] != "operation")
 
 
 def _hash(text: str) -> int:

@@ -250,6 +250,7 @@ class TableRunner:
                 settled = self._review.settled(finished)
             except Rejected as rejection:
                 self._hold_error(finished.row, str(rejection))  # It is no sign that the run has gone wrong.
+                await rejection.record(finished.scope)
                 return
             except Exception as error:
                 await self._after_error(finished.row, log, None, self._logger, error)

@@ -269,6 +269,9 @@ def test_doubtful_rows_are_decided_singly_and_a_row_is_found(airflow, waiting):
     tab.get_by_role("searchbox").fill("7")
     press(tab, "Search")
     expect(tab.locator(".step .row")).to_have_text(["id=7", "id=7"])
+    tab.get_by_role("searchbox").fill("")
+    tab.get_by_label("Failed only").check()
+    expect(tab.locator(".step.failed")).to_contain_text([re.compile("id=120.*Rejected by admin: Spam", re.S)])
 
 
 def test_a_long_run_is_followed_and_searched_and_its_cost_is_partial(waiting):
