@@ -11,7 +11,7 @@ import pytest
 
 from airflow_provider_agents.compat.running import CARDS_ARE_REPLACED
 from tests.support import batch_api
-from tests.support.airflow import until
+from tests.support.airflow import stop, until
 from tests.support.tables import notes
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.skipif(CARDS_ARE_REPLACED, reason="It runs on Airflow 3.3 alone.")]
@@ -42,8 +42,12 @@ def test_batches_survive_kills_and_shards_give_the_table_of_one_task(new_airflow
         for provider, server in servers.items():
             airflow.env[f"AIRFLOW_CONN_{provider.upper()}"] = server.connection(provider)
             server.on = killer(airflow, provider)
+        held = {name: stack.enter_context(batch_api.serving()) for name in ("marked", "reset")}
+        for name, server in held.items():
+            airflow.env[f"AIRFLOW_CONN_{name.upper()}"] = server.connection("openai")
+            server.holds = True
         stack.enter_context(airflow.serving())
-        stack.enter_context(airflow.started("triggerer", "--skip-serve-logs"))
+        triggerer = stack.enter_context(airflow.started("triggerer", "--skip-serve-logs"))
 
         batches = airflow.trigger("batches")
         airflow.trigger("shards")
@@ -58,8 +62,18 @@ def test_batches_survive_kills_and_shards_give_the_table_of_one_task(new_airflow
         assert db("SELECT * FROM parts ORDER BY id") == db("SELECT * FROM whole ORDER BY id") != []
         assert Counter(airflow.facts("asked")) == dict.fromkeys(BODIES, 2)
 
-    about = sorted((airflow.home / "agents/checkpoints/reuse-1").glob("*/*/about.json"))
-    for path, changes in zip(about, ({"task_id": "gone"}, {}), strict=True):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"used_at": time.time() - 40 * 86400, **changes}))
-    assert "shards.gone no longer reuses" in airflow.run("agents", "clean").stdout
-    assert [path.exists() for path in about] == [False, True]
+        stop(triggerer)  # Nothing wakes the next tasks, so only the commands can cancel their batches.
+        abandoned = airflow.trigger("abandoned")
+        for name in held:
+            abandoned.reaches(name, "deferred")
+        abandoned.api("PATCH", "marked", new_state="failed")
+        about = sorted((airflow.home / "agents/checkpoints/reuse-1").glob("*/*/about.json"))
+        for path, changes in zip(about, ({"task_id": "gone"}, {}), strict=True):
+            unused = {"used_at": time.time() - 40 * 86400, **changes}
+            path.write_text(json.dumps(json.loads(path.read_text()) | unused))
+
+        assert "shards.gone no longer reuses" in airflow.run("agents", "clean").stdout
+        assert [path.exists() for path in about] == [False, True]
+        assert [server.jobs["b0"].is_cancelled for server in held.values()] == [True, False]
+        assert "Cancelled the batch b0" in airflow.run("agents", "reset", "abandoned", "run", "reset").stdout
+        assert held["reset"].jobs["b0"].is_cancelled

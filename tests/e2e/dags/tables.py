@@ -28,6 +28,10 @@ with DAG("batches", default_args={"retries": 3, "retry_delay": 0}):
         tools = [FunctionToolset([lookup])]
         Noting(task_id=provider, llm_conn_id=provider, batch=True, toolsets=tools, output_table=provider, **ROWS)
 
+with DAG("abandoned"):
+    for name in ("marked", "reset"):
+        AgentTableOperator(task_id=name, llm_conn_id=name, batch=True, output_table=name, **ROWS)
+
 ScriptedModel(lambda turn: note("asked", turn.prompt) and turn.prompt.upper()).serve("scripted")
 with DAG("shards"):
     given = {"llm_conn_id": "scripted", "reuse": True, **ROWS}
