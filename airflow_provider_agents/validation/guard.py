@@ -102,5 +102,7 @@ class GuardedToolset(WrapperToolset[Any]):
         guard.check_sessions(tools)
         if guard.process_bound:
             marked = any(tool.tool_def.kind == "unapproved" for tool in tools.values())
-            guard.refuse([rules.APPROVAL] if marked else rules.approvals(walk({"toolsets": self.wrapped})))
+            # With no places: by now they would be those of wrappers that the user never wrote.
+            waits = [cause for node, _ in walk({"toolsets": self.wrapped}) if (cause := rules.wait_of(node))]
+            guard.refuse([rules.APPROVAL] if marked else waits[:1])
         return tools

@@ -105,14 +105,17 @@ def flagged(arguments: Mapping[str, Any]) -> list[ResumeCause]:
 
 
 def approvals(nodes: Iterable[tuple[Any, str]]) -> list[ResumeCause]:
-    """Return a cause for each tool that waits for a person."""
-    causes = []
-    for node, path in nodes:
-        if isinstance(node, ApprovalRequiredToolset) or (isinstance(node, Tool) and node.requires_approval):
-            causes.append(replace(APPROVAL, name=f"{APPROVAL.name} (at {path})"))
-        elif hasattr(node, "_asks_people") or (type(node).__name__ == "AskUser" and not getattr(node, "answerer", 1)):
-            causes.append(replace(QUESTION, name=f"{QUESTION.name} (at {path})"))
-    return causes
+    """Return a cause, with its place, for each tool that waits for a person."""
+    return [replace(cause, name=f"{cause.name} (at {path})") for node, path in nodes if (cause := wait_of(node))]
+
+
+def wait_of(node: Any) -> ResumeCause | None:
+    """Return why a tool or toolset waits for a person, if it does."""
+    if isinstance(node, ApprovalRequiredToolset) or (isinstance(node, Tool) and node.requires_approval):
+        return APPROVAL
+    if hasattr(node, "_asks_people") or (type(node).__name__ == "AskUser" and not getattr(node, "answerer", 1)):
+        return QUESTION
+    return None
 
 
 def writes_refused(argument: str, what: str) -> AgentConfigError:

@@ -47,6 +47,10 @@ def test_a_table_task_that_was_killed_in_each_format_finishes(number, tmp_path):
 def test_an_answer_that_was_kept_in_format_1_opens():
     sent = {"choice": "Reject", "code": "0a", "comment": "No.", "by": {"id": "1", "name": "admin"}}
     stored = {"format": 1, **sent, "at": "2026-01-31T12:00:00Z"}
-    assert Reply.load(stored).model_dump(mode="json") == stored
+    assert Reply.load(stored).model_dump(mode="json") == stored | {
+        "edit": None,
+        "other_fields": [],
+        "rejected_rows": [],
+    }
     with pytest.raises(JournalError, match="Upgrade"):
         Reply.load({"format": FORMAT + 1})

@@ -82,7 +82,7 @@ ScriptedModel(
     [call("subagent_helper", input="Look."), call("track", parcel=-1), call("ask_human", question="Go on?")],
     [call("track", parcel=n) for n in range(160)],
     "Tracked.",
-).serve("many")._model_name = "gpt-4o"
+).serve("parcels")._model_name = "gpt-4o"
 
 with DAG("people"):
     report = AgentOperator(
@@ -120,7 +120,7 @@ with DAG("people"):
     AgentOperator(
         task_id="many",
         prompt="Track them.",
-        llm_conn_id="many",
+        llm_conn_id="parcels",
         toolsets=[AskHumanToolset(), FunctionToolset([track])],
         subagents={"helper": AgentDefinition(llm_conn_id="unpriced")},
     )
