@@ -79,7 +79,8 @@ class Sampler:
             else:
                 tally.note_pass()
                 self._logger.show(f"Row {row.label}", finished.output)
-        steps = log.active()
+        # A row that failed has had its steps invalidated, and they were paid for all the same.
+        steps = log.active() + [step for step in log.steps.invalidated if step.index >= log.inherited]
         replayed = sum(step.seconds for step in steps if step.index < log.inherited and step.scope == row.path)
         return _Trial(
             root=sum((step.usage for step in steps if step.usage and step.scope == row.path), Usage()),

@@ -1,7 +1,7 @@
 import gzip
 import json
 import time
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Annotated
 
 import pytest
@@ -45,9 +45,33 @@ def edited_look(key: str) -> str:
     return key * 2
 
 
+def closing_over(rates):
+    def look(key: str) -> float:
+        return rates[key]
+
+    return {"toolsets": [FunctionToolset([look])]}
+
+
+def validated_by(source):
+    exec(source, names := {})
+    return {"output_type": Annotated[str, AfterValidator(names["check"])]}
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [
+        (closing_over({"EUR": 1.1}), closing_over({"EUR": 1.2})),
+        *(
+            (validated_by(source.replace("?", "a")), validated_by(source.replace("?", "b")))
+            for source in (
+                "END = '?'\ncheck = lambda text: text + END",
+                "BAD = ['?']\ncheck = lambda text: ''.join(c for c in text if c not in BAD)",
+                "check = lambda text, *, end='?': text + end",
+                "import re\nBAD = re.compile('?')\ncheck = lambda text: BAD.sub('', text)",
+                "def tidy(text): return text and text[0] + '?' + tidy(text[1:])\ncheck = lambda text: tidy(text)",
+            )
+        ),
+        tuple({"agent_params": {"deps": {"until": datetime(2026, 1, day, 23, 59, 59)}}} for day in (1, 2)),
         ({}, {"system_prompt": "Be brief."}),
         ({}, {"row_prompt": "{body}!"}),
         ({}, {"task_id": "other"}),

@@ -58,6 +58,16 @@ def test_a_sample_is_from_across_the_input_writes_nothing_and_forecasts_the_real
     assert (forecast["rows"], forecast["cost"], forecast["tokens"]) == (40, pytest.approx(usage["cost"]), 44_000)
 
 
+def test_a_forecast_counts_what_failing_rows_cost(lite):
+    def reply(turn):
+        return "no number" if int(turn.prompt) % 2 else 1
+
+    labels = labelling(sample=40, output_type=int, on_row_error="record", max_error_rate=1)
+    forecast = run_task(labels, model := ScriptedModel(*[reply] * 5)).output["forecast"]
+    assert (forecast["requests"], forecast["tokens"]) == (len(model.requests), 15 * len(model.requests))
+    assert len(model.requests) > 40
+
+
 def test_a_forecast_allows_for_reuse_rates_and_batches(server, lite):
     def forecast(**arguments):
         return run_task(task(sample=3, **arguments)).output["forecast"]

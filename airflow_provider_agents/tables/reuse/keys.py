@@ -15,7 +15,8 @@ from pydantic_ai.models.fallback import FallbackModel
 from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.runtime.attachments import attach, has_references
 from airflow_provider_agents.runtime.spec import RunSpec
-from airflow_provider_agents.runtime.terms import code_of, hash_of
+from airflow_provider_agents.runtime.terms import hash_of
+from airflow_provider_agents.tables.reuse.behaviour import behaviour_of
 from airflow_provider_agents.validation.walk import walk
 
 
@@ -31,8 +32,10 @@ def agent_key(spec: RunSpec, first_request: Mapping[str, str]) -> str:
     nodes = walk({**spec.live, "capabilities": spec.capabilities, "agent_params": spec.agent_params})
     functions = [node.function for node, _ in nodes if isinstance(node, Tool)]
     functions += _functions_in([spec.agent_params, TypeAdapter(spec.output_type).core_schema], set())
-    code = sorted(digest(code_of(function.__code__)) for function in functions if hasattr(function, "__code__"))
+    code = sorted(digest(behaviour_of(function)) for function in functions if hasattr(function, "__code__"))
     shown = {name: value for name, value in first_request.items() if name != "prompt"}
+    if (deps := spec.agent_params.get("deps")) is not None:
+        shown["deps with their times"] = hash_of(deps, times=True)
     output = TypeAdapter(spec.output_type).json_schema(by_alias=False, mode="serialization")
     return digest(sorted(shown.items()), models, code, hash_of(output), length=32)
 

@@ -1,0 +1,59 @@
+"""What a user's function does, as far as its code and the data that it reads can show."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date, timedelta
+from decimal import Decimal
+from types import CodeType
+from typing import Any
+
+from pydantic import BaseModel
+
+from airflow_provider_agents.runtime.terms import code_of, hash_of
+
+_SCALARS = (str, bytes, int, float, Decimal, date, timedelta, enum.Enum, os.PathLike)
+_DATA = (*_SCALARS, tuple, list, set, frozenset, dict, BaseModel)
+
+
+def behaviour_of(function: Any, seen: set[int] | None = None) -> list[Any]:
+    """Describe a function by its code, the data that it reads, and the functions of its own file that it calls."""
+    seen = set() if seen is None else seen
+    seen.add(id(function))
+    data = {"defaults": [function.__defaults__, function.__kwdefaults__]}
+    called = []
+    for name, value in _variables_of(function):
+        if isinstance(value, re.Pattern):
+            data[name] = [value.pattern, value.flags]
+        elif isinstance(value, _DATA) or dataclasses.is_dataclass(value):
+            data[name] = [value]
+        elif inspect.isfunction(value) and id(value) not in seen and _belongs_with(value, function, name):
+            called.append(behaviour_of(value, seen))
+    return [code_of(function.__code__), hash_of(data, times=True), called]
+
+
+def _belongs_with(called: Any, caller: Any, name: str) -> bool:
+    """A closure may hold a function of another file, as a decorator's does."""
+    return called.__globals__ is caller.__globals__ or name in caller.__code__.co_freevars
+
+
+def _variables_of(function: Any) -> Iterator[tuple[str, Any]]:
+    """Unlike `inspect.getclosurevars`, this sees what a comprehension reads."""
+    for name in sorted(set(_names_in(function.__code__)) & function.__globals__.keys()):
+        yield name, function.__globals__[name]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            yield name, cell.cell_contents
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
