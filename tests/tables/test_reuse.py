@@ -1,5 +1,8 @@
 import gzip
 import json
+import os
+import subprocess
+import sys
 import time
 from datetime import datetime, timedelta
 from typing import Annotated
@@ -35,6 +38,40 @@ def test_three_nights_send_100_then_0_then_10(lite, log):
     assert asked() == 10
     assert lite("SELECT result FROM labels ORDER BY id") == [(body.upper(),) for body in bodies]
     assert "Reused 200 of 210 rows, which saved 200 requests, 0 tool calls, 2,000 tokens in" in str(log)
+
+
+NIGHT = """
+import sys
+
+from airflow.providers.agents import HookToolset, ObjectStorageToolset, SQLToolset
+from airflow.providers.sqlite.hooks.sqlite import SqliteHook
+from pydantic_ai import FunctionToolset
+
+from tests.tables.test_reuse import asked
+
+REGIONS = {"north", "south", "east", "west"}
+
+
+def is_region(name: str) -> bool:
+    return name in REGIONS or name in {"up", "down", "left", "right"}
+
+
+toolsets = [
+    SQLToolset("db", allowed_tables=["notes", "labels"]),
+    HookToolset(SqliteHook("db"), ["get_first"]),
+    ObjectStorageToolset(sys.argv[1]),
+    FunctionToolset([is_region]),
+]
+print("requests:", asked(toolsets=toolsets))
+"""
+
+
+@pytest.mark.slow
+def test_another_process_finds_what_an_agent_with_tools_kept(lite, tmp_path):
+    for hash_seed, requests in (("1", 2), ("2", 0)):
+        environment = {**os.environ, "PYTHONHASHSEED": hash_seed}
+        printed = subprocess.check_output([sys.executable, "-c", NIGHT, tmp_path], env=environment, text=True)
+        assert f"requests: {requests}\n" in printed
 
 
 def look(key: str) -> str:
