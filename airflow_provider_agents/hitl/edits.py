@@ -67,13 +67,16 @@ class OutputEditor:
         """Return the edited output. Of a record, the fields that an edit leaves out stay as they are."""
         output = self._output
         is_partial = is_record(output) and not isinstance(output, RootModel) and isinstance(edit, dict)
-        whole = as_json(output) | edit if is_partial else edit
+        whole = as_json(output) | _completed(_values_of(output), edit) if is_partial else edit
         adapter: TypeAdapter[Any] = TypeAdapter(type(output) if is_partial else self._type())
 
         def validate(data: Any, by_name: bool) -> Any:
             return adapter.validate_json(json.dumps(data), by_name=by_name, by_alias=not by_name)
 
-        return _edited(output, whole, validate)
+        _require_none_computed(output, edit)
+        result = _edited(output, whole, validate)
+        _require_no_loss(edit, as_json(result))
+        return result
 
     def _type(self) -> Any:
         kinds = list(_types_in(self._output_type, self._output))
@@ -89,21 +92,23 @@ def edit_arguments(
     """
     if not isinstance(edit, dict):
         raise InvalidAnswer('the edit must be an object of the arguments to change, such as {"name": "value"}')
+    name = spread_argument(schema := tool.tool_def.parameters_json_schema, validated)
+    if name and not edit.keys() <= {name}:  # The fields are given as the model gives them.
+        edit = {name: edit}
+    _require_none_computed(validated, edit)
     shown = as_json(dict(validated))
-    changes = {name: value for name, value in edit.items() if name not in shown or shown[name] != value}
-    schema = tool.tool_def.parameters_json_schema
-    given = {**written, **changes}
-    if (name := spread_argument(schema, validated)) and edit.keys() <= {name}:
-        given = {**written, **_changed(shown[name], edit.get(name, {}))}
-        changes = {name: shown[name] | edit.get(name, {})}
-    elif name:  # The fields are given as the model gives them.
-        changes = {name: shown[name] | edit}
+    if name:
+        fields = _completed(_values_of(validated[name]), edit.get(name, {}))
+        given, changes = {**written, **_changed(shown[name], fields)}, {name: shown[name] | fields}
+    else:
+        changes = _changed(shown, _completed(validated, edit))
+        given = {**written, **changes}
     with _as_invalid():
         made = tool.args_validator.validate_json(json.dumps(given))
     if made == given:  # It may have checked nothing, as that of an MCP tool does not.
         _require_schema(schema, given)
     meant = _with_unchanged_parts(dict(validated), shown | changes, made)
-    _require_no_loss(changes, as_json(meant))
+    _require_no_loss(edit, as_json(meant))
     return given, made, meant
 
 
@@ -113,10 +118,26 @@ def spread_argument(schema: Mapping[str, Any], validated: Mapping[str, Any]) -> 
     return name if not others and is_record(value) and name not in schema.get("properties", ()) else None
 
 
-def _changed(shown: Mapping[str, Any], edit: Any) -> dict[str, Any]:
+def _changed(shown: Mapping[str, Any], edit: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in edit.items() if name not in shown or shown[name] != value}
+
+
+def _values_of(record: Any) -> dict[str, Any]:
+    return {field.key: getattr(record, field.name) for field in fields_of(record)}
+
+
+def _completed(values: Mapping[str, Any], edit: Any) -> dict[str, Any]:
+    """Add the fields that an edit leaves out of nested records, which would otherwise go back to their defaults."""
     if not isinstance(edit, dict):
         raise InvalidAnswer("the edit must be an object of the fields to change")
-    return {name: value for name, value in edit.items() if name not in shown or shown[name] != value}
+    completed = dict(edit)
+    for key, part in edit.items():
+        old = values.get(key)
+        if is_record(old) and not isinstance(old, RootModel) and isinstance(part, dict):
+            shown = as_json(old)
+            if part.keys() <= shown.keys():  # With other fields it is another member of a union, or a slip.
+                completed[key] = shown | _completed(_values_of(old), part)
+    return completed
 
 
 def _edited(original: Any, edit: Any, validate: Callable[[Any, bool], Any]) -> Any:
@@ -128,9 +149,7 @@ def _edited(original: Any, edit: Any, validate: Callable[[Any, bool], Any]) -> A
                 made = validate(edit, False)  # It has a record where the original has none to take the names from.
             except ValidationError:
                 raise error from None
-    result = _with_unchanged_parts(original, edit, made)
-    _require_no_loss(edit, as_json(result))
-    return result
+    return _with_unchanged_parts(original, edit, made)
 
 
 @contextmanager
@@ -163,6 +182,18 @@ def _require_no_loss(edit: Any, result: Any) -> None:
     elif isinstance(edit, list) and isinstance(result, list) and len(edit) == len(result):
         for pair in zip(edit, result, strict=True):
             _require_no_loss(*pair)
+
+
+def _require_none_computed(original: Any, edit: Any) -> None:
+    """A computed field is shown with the others, and an edit of it would be lost."""
+    if not isinstance(edit, dict) or not (is_record(original) or isinstance(original, Mapping)):
+        return
+    for name in edit.keys() & getattr(type(original), "model_computed_fields", {}).keys():
+        if edit[name] != as_json(getattr(original, name)):
+            raise InvalidAnswer(f"{name!r} is computed from the other fields, so edit those")
+    values = _values_of(original) if is_record(original) else original
+    for key, part in edit.items():
+        _require_none_computed(values.get(key), part)
 
 
 def _by_name(original: Any, data: Any) -> Any:

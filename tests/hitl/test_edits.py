@@ -96,6 +96,7 @@ def test_an_output_inside_a_marker_is_edited_as_its_type(monkeypatch):
         ({"dueDate": "soon"}, "due"),
         ({"toen": "firm"}, "there is no field 'toen'"),
         ({"lines": [{"Euros": 100, "noet": "a"}]}, "there is no field 'noet'"),
+        ({"total": 5}, "'total' is computed"),
         ("text", "not valid"),
     ],
 )
@@ -167,6 +168,50 @@ def test_edited_arguments_run_once_the_model_is_told_and_the_record_has_both_ver
 def test_a_part_of_a_record_in_the_arguments_can_be_edited(asked, value, ran):
     run_task(agent(toolsets=GATED, allow_modifications=True), ScriptedModel(asked, "done"), answers=[edit(value)])
     assert [ran] == RAN
+
+
+class Parcel(BaseModel):
+    kind: Literal["parcel"] = "parcel"
+    line: Line
+    floor: int | None = None
+
+
+class Letter(BaseModel):
+    kind: Literal["letter"]
+
+
+class Order(BaseModel):
+    item: Parcel | Letter
+
+
+def send(order: Order) -> str:
+    RAN.append(order)
+    return "sent"
+
+
+def send_with(order: Order, urgent: bool = False) -> str:
+    return send(order)
+
+
+@pytest.mark.parametrize("route", ["output", "argument", "only argument", "only argument's fields"])
+@pytest.mark.parametrize(
+    ("item", "expected"),
+    [
+        ({"line": {"note": "Łódź"}}, Parcel(line=Line(Euros=3, note="Łódź"), floor=3)),
+        ({"floor": None}, Parcel(line=Line(Euros=3, note="Köln"))),
+        ({"kind": "letter"}, Letter(kind="letter")),
+    ],
+)
+def test_an_edit_inside_a_nested_record_keeps_the_fields_beside_it(route, item, expected):
+    order = {"item": {"line": {"Euros": 3, "note": "Köln"}, "floor": 3}}
+    answer = edit({"order": {"item": item}} if route.endswith("argument") else {"item": item})
+    if route == "output":
+        RAN.append(reviewed(answer, output_type=Order, written=order).output)
+    else:
+        asked = call("send_with", order=order) if route == "argument" else call("send", **order)
+        task = agent(toolsets=[FunctionToolset([send, send_with], requires_approval=True)], allow_modifications=True)
+        run_task(task, ScriptedModel(asked, "done"), answers=[answer])
+    assert [order.item for order in RAN] == [expected]
 
 
 def test_a_tool_that_has_only_a_schema_is_held_to_it():
