@@ -1,12 +1,7 @@
-"""A person's edit of an output or of a call's arguments, checked and turned into the objects that the run needs.
-
-What a person sees has been through the validators once. So the parts that they leave alone keep their objects, and a
-validator that converts, such as from euros to cents, does not convert those again.
-"""
+"""A person's edit of an output or of a call's arguments, checked and turned into the objects that the run needs."""
 
 from __future__ import annotations
 
-import copy
 import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +14,7 @@ from pydantic_ai.toolsets import ToolsetTool
 
 from airflow_provider_agents.errors import summarize_error
 from airflow_provider_agents.hitl.shown import as_json, fields_of, is_record, key_of
+from airflow_provider_agents.hitl.unchanged import has_asterisks_for_a_secret, with_unchanged_parts
 
 MOST_CHARS = 2**21
 
@@ -147,8 +143,9 @@ def _edited(original: Any, edit: Any, validate: Callable[[Any, bool], Any]) -> A
         except ValidationError as error:
             try:
                 made = validate(edit, False)  # It has a record where the original has none to take the names from.
-            except ValidationError:
-                raise error from None
+            except ValidationError as by_alias:  # If it finds the same faults, it names them as they are shown.
+                is_same = [it["type"] for it in by_alias.errors()] == [it["type"] for it in error.errors()]
+                raise (by_alias if is_same else error) from None
     return _with_unchanged_parts(original, edit, made)
 
 
@@ -214,27 +211,9 @@ def _by_name(original: Any, data: Any) -> Any:
 
 
 def _with_unchanged_parts(original: Any, edit: Any, made: Any) -> Any:
-    if json.dumps(as_json(original)) == json.dumps(edit):
-        return original
-    if is_record(made) and type(made) is type(original):
-        record = copy.copy(made)
-        for field in fields_of(original):
-            if isinstance(made, RootModel) or (isinstance(edit, dict) and field.key in edit):
-                part = edit if isinstance(made, RootModel) else edit[field.key]
-                kept = _with_unchanged_parts(getattr(original, field.name), part, getattr(made, field.name))
-                object.__setattr__(record, field.name, kept)
-        return record
-    if type(made) is dict and isinstance(original, dict) and isinstance(edit, dict):
-        both = {key for key in made if key in original and key_of(key) in edit}
-        return {k: _with_unchanged_parts(original[k], edit[key_of(k)], v) if k in both else v for k, v in made.items()}
-    if type(made) is list and isinstance(original, list) and isinstance(edit, list) and len(edit) == len(made):
-        unchanged = {json.dumps(as_json(item)): item for item in original}  # They may have moved.
-        in_place = original if len(original) == len(made) else [None] * len(made)
-        return [
-            unchanged[text] if (text := json.dumps(part)) in unchanged else _with_unchanged_parts(old, part, new)
-            for old, part, new in zip(in_place, edit, made, strict=True)
-        ]
-    return made
+    if has_asterisks_for_a_secret(result := with_unchanged_parts(original, edit, made)):
+        raise InvalidAnswer("a new item has asterisks in place of a secret. Give its value")
+    return result
 
 
 def _types_in(output_type: Any, output: Any) -> Iterator[Any]:

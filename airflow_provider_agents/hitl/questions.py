@@ -82,11 +82,7 @@ class Question(BaseModel, frozen=True, defer_build=True):
         if self.kind == "text":
             content = "\n".join([content["question"], *(f"- {choice}" for choice in content["choices"])])
         elif self.kind == "rows":
-            outputs = (json.dumps(row["output"], ensure_ascii=False) for row in content)
-            content = "\n\n".join(
-                f"{r['row']}: {o}\n{textwrap.indent(r['prompt'], '  > ')}"
-                for r, o in zip(content, outputs, strict=True)
-            )
+            content = "\n\n".join(map(_text_of_row, content))
         return visible(content if isinstance(content, str) else json.dumps(content, indent=2, ensure_ascii=False))
 
     @property
@@ -220,6 +216,13 @@ def _names(given: Any) -> list[str]:
         with suppress(ValueError, RecursionError):
             given = json.loads(given)
     return [str(name) for name in (given if isinstance(given, list) else [given]) if name not in (None, "")]
+
+
+def _text_of_row(row: dict[str, Any]) -> str:
+    output = json.dumps(row["output"], ensure_ascii=False)
+    return "\n".join(
+        filter(None, [f"{row['row']}: {output}", textwrap.indent(row["prompt"], "  > "), row.get("refusal")])
+    )
 
 
 def _param(value: str, description: str) -> dict[str, Any]:

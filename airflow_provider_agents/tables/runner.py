@@ -194,6 +194,8 @@ class TableRunner:
                 await reuse.identify(row)
             if finished := self._rows.recorded_result(row) or (reuse and reuse.find(row)):
                 await self._hand_over(finished)
+            elif reuse and (rejection := reuse.rejection_of(row)) and not self._has_begun(row):
+                self._hold_error(row, rejection)
             elif reuse and not reuse.claim(row) and not self._has_begun(row):
                 self._followers.append((row.position, str(row.request)))
             else:
@@ -250,6 +252,8 @@ class TableRunner:
                 settled = self._review.settled(finished)
             except Rejected as rejection:
                 self._hold_error(finished.row, str(rejection))  # It is no sign that the run has gone wrong.
+                if self._reuse:
+                    self._reuse.note_rejection(finished.row, str(rejection))
                 await rejection.record(finished.scope)
                 return
             except Exception as error:
@@ -277,6 +281,10 @@ class TableRunner:
     async def _conclude(self, finished: Finished) -> None:
         row = finished.row
         try:
+            if self._review is not None and self._review.takes_back(row):
+                if self._reuse:
+                    self._reuse.claim(row)  # Rows with its prompt go on waiting.
+                return
             if not row.refusal:
                 await finished.record()
                 return

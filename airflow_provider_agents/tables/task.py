@@ -166,7 +166,8 @@ class _TableTask:
         hitl = HITLCoordinator(
             self._journal, mailbox, spec.reply, spec.answer_within, spec.allows_edits, lambda _: None, no_files
         )
-        return RowReview(hitl, root_scope(spec, self._journal, self._logger, self._services, ""), spec)
+        scope = root_scope(spec, self._journal, self._logger, self._services, "")
+        return RowReview(hitl, scope, spec, await mailbox.question())
 
     async def _open_agent(self) -> tuple[RowRunner, Reuse | None]:
         table = self._table

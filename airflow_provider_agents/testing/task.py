@@ -40,8 +40,8 @@ def approve(*, reject_rows: Sequence[Any] = (), reason: str = "") -> Any:
 def edit(value: Any, *, reject_rows: Sequence[Any] = (), reason: str = "") -> Any:
     """Return the answer that approves with an edit. It takes the arguments of `approve` too.
 
-    :param value: The new output, or a dict of the fields or the arguments that change. For a table, a dict of
-        those by row.
+    :param value: For a model, a dataclass or a call, a dict of the fields or the arguments that change. For any
+        other output, a dict too, the whole new value. For a table, a dict of those by row.
     """
     return approve(reject_rows=reject_rows, reason=reason).model_copy(update={"edit": json.dumps(as_json(value))})
 

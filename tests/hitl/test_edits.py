@@ -84,6 +84,49 @@ def test_any_output_can_be_edited(output_type, written, value):
     assert reviewed(edit(value), output_type=output_type, written=written).output == value
 
 
+class Account(Line):
+    token: SecretStr
+
+
+ACCOUNTS = [{"Euros": euros, "note": note, "token": f"of {note}"} for euros, note in ((3, "a"), (5, "b"), (7, "c"))]
+NEW = {"Euros": 9, "note": "new", "token": "of new"}
+A, B, C = (300, "a", "of a"), (500, "b", "of b"), (700, "c", "of c")
+
+
+@pytest.mark.parametrize("output_type", [list[Account], tuple[Account, ...]])
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda a, b, c: [b | {"note": "é"}, c], [(500, "é", "of b"), C]),
+        (lambda a, b, c: [c | {"note": "é"}, b, a | {"note": "ü"}], [(700, "é", "of c"), B, (300, "ü", "of a")]),
+        (lambda a, b, c: [NEW, a, b | {"note": "é"}, c], [(900, "new", "of new"), A, (500, "é", "of b"), C]),
+    ],
+)
+def test_an_edited_item_keeps_its_other_fields_when_items_move_come_or_go(output_type, change, expected):
+    run = reviewed(lambda question: edit(change(*question.content)), output_type=output_type, written=ACCOUNTS)
+    assert [(it.cents, it.note, it.token.get_secret_value()) for it in run.output] == expected
+
+
+def test_a_value_keeps_its_fields_when_its_key_is_renamed():
+    def rename(question):
+        return edit({"é": question.content["a"] | {"note": "z"}})
+
+    (account,) = reviewed(rename, output_type=dict[str, Account], written={"a": ACCOUNTS[0]}).output.values()
+    assert (account.cents, account.token.get_secret_value()) == (300, "of a")
+
+
+def test_secrets_that_look_alike_stay_apart_and_asterisks_never_become_one():
+    hidden = str(SecretStr("a"))
+    answers = edit([hidden, hidden, hidden]), edit([hidden, hidden, "c"])
+    run = reviewed(*answers, output_type=list[SecretStr], written=["a", "b"])
+    assert ([it.get_secret_value() for it in run.output], "asterisks" in run.questions[1].notice) == (list("abc"), True)
+
+
+def test_the_reason_names_a_field_by_its_alias_as_it_is_shown():
+    run = reviewed(edit({"Euros": "many"}), approve(), output_type=Line, written={"Euros": 1})
+    assert "Euros: Input should be a valid integer" in run.questions[1].notice
+
+
 def test_an_output_inside_a_marker_is_edited_as_its_type(monkeypatch):
     output = reviewed(edit({"note": "b"}), output_type=NativeOutput(Line), written={"Euros": 1}).output
     assert (output.cents, output.note) == (100, "b")

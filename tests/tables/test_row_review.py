@@ -112,6 +112,50 @@ def test_equal_prompts_are_reviewed_once_and_the_decision_is_reused(lite):
     assert len(run_task(stricter, model(), answers=[approve()]).questions) == 1
 
 
+def test_a_rejection_holds_for_equal_prompts_in_that_run_only(lite):
+    notes(lite, ["?b", "?b", "a"])
+    run = run_task(task(reuse=True), scripted := model(), answers=[reject("Spam.")])
+    rejected = (None, "Rejected by the scripted reviewer: Spam.")
+    assert (table(lite), len(scripted.requests), run.output["errors"]) == ([rejected, rejected, ("a", None)], 2, 2)
+    assert len(run_task(task(reuse=True), model(), answers=[approve()]).questions) == 1
+
+
+TOO_EXACT = edit({"id=1": {"name": "B", "sure": "12345678901234567.891"}}, reject_rows=[4], reason="Nonsense.")
+"""SQLite keeps such a number as a float."""
+
+
+@pytest.mark.parametrize("options", [{}, {"on_row_error": "record"}, {"reuse": True}])
+def test_an_edit_that_the_table_refuses_is_asked_again_and_is_not_lost(lite, options):
+    answers = [TOO_EXACT, approve(), edit({"id=1": {"sure": "0.75"}})]
+    run = run_task(task(**options), scripted := model(), answers=answers)
+    for question in run.questions[1:]:
+        ((row,), text) = question.content, question.text
+        assert (row["output"]["name"], "The table refused this edit" in text, "sure" in row["refusal"]) == ("B", 1, 1)
+    assert (table(lite), lite("SELECT sure FROM labels WHERE id = 1")) == (DECIDED, [(0.75,)])
+    assert (len(run.questions), len(scripted.requests), run.tries, run.output["rows"]) == (3, 5, 1, 5)
+
+
+def test_rows_with_an_equal_prompt_wait_for_a_refused_edit(lite):
+    notes(lite, ["a", "?b", "?b", "d", "?e"])
+    run_task(task(reuse=True), scripted := model(), answers=[TOO_EXACT, edit({"id=1": {"sure": 1}})])
+    assert (table(lite)[1:3], len(scripted.requests)) == ([("B", None)] * 2, 4)
+
+
+@pytest.mark.parametrize(("answer", "name"), [(approve(), "B"), (reject(), None)])
+def test_a_refused_edit_waits_for_its_answer_even_once_the_table_would_take_it(lite, answer, name):
+    def forbid(question):
+        lite("CREATE TRIGGER no_b BEFORE INSERT ON labels WHEN NEW.name = 'B' BEGIN SELECT RAISE(ABORT, 'no B'); END")
+        return DECISION
+
+    def allow(question):
+        assert "no B" in question.text
+        lite("DROP TRIGGER no_b")
+        return answer
+
+    assert len(run_task(task(), model(), answers=[forbid, allow]).questions) == 2
+    assert table(lite)[1][0] == name
+
+
 def test_a_file_appears_only_once_every_row_is_decided(lite, tmp_path):
     def decide(question):
         assert not path.exists()
@@ -122,10 +166,11 @@ def test_a_file_appears_only_once_every_row_is_decided(lite, tmp_path):
 
 
 @pytest.mark.slow
-def test_no_one_is_asked_twice_and_no_edit_is_lost_wherever_the_task_dies(lite):
+@pytest.mark.parametrize("answers", [[DECISION], [TOO_EXACT, edit({"id=1": {"sure": 1}})]])
+def test_no_one_is_asked_twice_and_no_edit_is_lost_wherever_the_task_dies(lite, answers):
     for fatal in itertools.count(1):
         lite("DROP TABLE IF EXISTS labels")
-        run = Instance(task(), model(), DyingStore(fatal, lands=bool(fatal % 2))).finish([DECISION])
+        run = Instance(task(), model(), DyingStore(fatal, lands=bool(fatal % 2))).finish(answers)
         assert (table(lite), run.output["rows"], run.xcom["usage"]["requests"]) == (DECIDED, 5, 5)
         if run.tries == 1:
             break

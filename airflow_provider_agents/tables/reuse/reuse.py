@@ -25,6 +25,7 @@ class Reuse:
         self._asking: set[str] = set()
         self._failed: set[str] = set()
         """An error is not reused, so each row with one of these asks for itself."""
+        self._rejections: dict[str, str] = {}
         self._unconfirmed: set[str] = set()
 
     @classmethod
@@ -72,6 +73,14 @@ class Reuse:
         if row.request is not None:
             self._asking.discard(row.request)
             self._failed.add(row.request)
+
+    def note_rejection(self, row: Row, reason: str) -> None:
+        """A person's rejection holds for the rows of this run that have the same prompt."""
+        if row.request is not None:
+            self._rejections[row.request] = reason
+
+    def rejection_of(self, row: Row) -> str | None:
+        return self._rejections.get(row.request or "")
 
     async def keep(self, written: Sequence[Finished]) -> None:
         """Save the results that the sink took. One that it refused would fail every later run, so it is withdrawn."""
