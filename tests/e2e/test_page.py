@@ -256,13 +256,21 @@ def test_doubtful_rows_are_decided_singly_and_a_row_is_found(airflow, waiting):
     tab = waiting("rows")
     expect(tab.locator("article b")).to_have_text(["id=40", "id=80", "id=120"])
     (edited := tab.get_by_label("id=40", exact=True)).get_by_text("Edit", exact=True).click()
-    edited.get_by_label("topic").select_option("late")
+    edited.get_by_label("topic").select_option("broken")
+    with closing(sqlite3.connect(airflow.home / "lite.db")) as database:
+        refuse = "WHEN NEW.topic = 'broken' BEGIN SELECT RAISE(ABORT, '<b>retired</b>'); END"
+        database.execute(f"CREATE TRIGGER retired BEFORE INSERT ON labels {refuse}")
     tab.get_by_label("id=120", exact=True).get_by_label("Reject this row").check()
     tab.get_by_label("Comment").fill("Spam.")
     photograph(tab, "rows")
     press(tab, "Approve")
+    expect(edited.locator(".problem")).to_contain_text("<b>retired</b>")
+    edited.get_by_text("Edit", exact=True).click()
+    edited.get_by_label("topic").select_option("late")
+    photograph(tab, "refused-row")
+    press(tab, "Approve")
     expect(tab.locator(".state")).to_have_text("success")
-    expect(tab.locator(".answer .gist")).to_contain_text("3 rows, 1 edited, 1 rejected")
+    expect(tab.locator(".answer .gist")).to_contain_text(["3 rows, 1 edited, 1 rejected", "1 row, 1 edited"])
     with closing(sqlite3.connect(airflow.home / "lite.db")) as database:
         rows = database.execute("SELECT topic, row_error FROM labels WHERE id % 40 = 0 ORDER BY id").fetchall()
     assert rows == [("late", None), ("other", None), (None, "Rejected by admin: Spam.")]
