@@ -25,6 +25,7 @@ _MODULES = {
     "HookToolset": "toolsets.hook",
     "InternalSubagent": "subagents.definitions",
     "JournalError": "errors",
+    "KubernetesSandboxBackend": "sandbox.backends.kubernetes.backend",
     "LLMOperator": "operators.llm",
     "LocalSandboxBackend": "sandbox.backends.local",
     "MCPToolset": "toolsets.mcp",
@@ -71,6 +72,9 @@ if TYPE_CHECKING:
     from airflow_provider_agents.sandbox.backend import SandboxSpec as SandboxSpec
     from airflow_provider_agents.sandbox.backends.docker import DockerSandboxBackend as DockerSandboxBackend
     from airflow_provider_agents.sandbox.backends.harness import HarnessSandboxBackend as HarnessSandboxBackend
+    from airflow_provider_agents.sandbox.backends.kubernetes.backend import (
+        KubernetesSandboxBackend as KubernetesSandboxBackend,
+    )
     from airflow_provider_agents.sandbox.backends.local import LocalSandboxBackend as LocalSandboxBackend
     from airflow_provider_agents.sandbox.backends.modal import ModalSandboxBackend as ModalSandboxBackend
     from airflow_provider_agents.sandbox.backends.sbx import SbxSandboxBackend as SbxSandboxBackend

@@ -25,7 +25,15 @@ def get_provider_info() -> dict[str, Any]:
                         "type": "string",
                         "example": "s3://aws_default@bucket/airflow/checkpoints",
                         "default": "",
-                    }
+                    },
+                    "packages_path": {
+                        "description": "The local folder in which a worker keeps the packages that it installed for "
+                        "sandboxes. The default is agents/packages in Airflow's home.",
+                        "version_added": "0.3.0",
+                        "type": "string",
+                        "example": "/var/cache/airflow/sandbox-packages",
+                        "default": "",
+                    },
                 },
             }
         },

@@ -56,7 +56,8 @@ class Database:
 
         def rows(chunk: Any) -> Iterator[list[Any]]:
             while chunk:
-                yield from ([row[c[0]] for c in columns] if isinstance(row, Mapping) else list(row) for row in chunk)
+                is_named = isinstance(chunk[0], Mapping)
+                yield from ([row[c[0]] for c in columns] for row in chunk) if is_named else map(list, chunk)
                 chunk = cursor.fetchmany(batch)
 
         return columns, rows(first)

@@ -22,6 +22,7 @@ from airflow_provider_agents.journal.calls import Call
 from airflow_provider_agents.journal.capability import JournalCapability
 from airflow_provider_agents.runtime.state import RunState
 from airflow_provider_agents.runtime.tool_names import PortableNames
+from airflow_provider_agents.sandbox.tool_workspace import WorkspaceToolset
 from airflow_provider_agents.validation.guard import GuardedToolset
 
 _CUT_OFF = "The model's reply was cut off"
@@ -41,7 +42,7 @@ class AirflowCapability(JournalCapability):
         await super().before_run(ctx)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        named = PortableNames(toolset)
+        named = PortableNames(WorkspaceToolset(toolset, lambda: RunState.current().sandboxes))
         wrapped = super().get_wrapper_toolset(named) or named
         return GuardedToolset(wrapped, lambda: RunState.current().guard)
 

@@ -6,6 +6,7 @@ import ipaddress
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.moving import explains_lacking
 
 _ENV_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_ARCHIVES = (".whl", ".zip", ".tar", ".gz", ".tgz", ".bz2", ".tbz", ".xz", ".txz", ".tlz", ".lz", ".lzma")
 _HOST = re.compile(r"(\*\.)?[A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?")
 
 
@@ -29,6 +31,8 @@ class SandboxSpec:
     :param allow_egress_to_cidrs: Address ranges, such as `10.0.0.0/8`.
     :param memory_mb: The most memory, in megabytes.
     :param cpus: The most processor cores.
+    :param packages: Python packages for `python3` to import, such as `pandas` or `pandas==2.3.1`. The worker
+        installs them beforehand from wheels, so the sandbox needs no network.
     """
 
     template_fields: ClassVar[Sequence[str]] = ("env",)
@@ -39,9 +43,10 @@ class SandboxSpec:
     allow_egress_to_cidrs: Sequence[str] = ()
     memory_mb: int | None = None
     cpus: float | None = None
+    packages: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name, empty in (("env", {}), ("allow_egress_to", ()), ("allow_egress_to_cidrs", ())):
+        for name, empty in (("env", {}), ("allow_egress_to", ()), ("allow_egress_to_cidrs", ()), ("packages", ())):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, empty)
         for name in ("allow_egress_to", "allow_egress_to_cidrs"):
@@ -63,6 +68,24 @@ class SandboxSpec:
                 ipaddress.ip_network(cidr)
             except ValueError as error:
                 raise AgentConfigError(f"SandboxSpec.allow_egress_to_cidrs: {error}. Write 10.0.0.0/8, say.") from None
+        if self.packages:
+            _check_packages(self.packages)
+
+
+def _check_packages(packages: Sequence[str]) -> None:
+    from packaging.requirements import Requirement
+
+    if not isinstance(packages, list | tuple | set | frozenset):
+        raise AgentConfigError(f"SandboxSpec.packages takes a list, such as ['pandas'], not {packages!r}.")
+    for package in packages:
+        with suppress(ValueError, TypeError):
+            # pip would take such a name for a file's, and build it.
+            if not (found := Requirement(package)).url and not found.name.lower().endswith(_ARCHIVES):
+                continue
+        raise AgentConfigError(
+            f"SandboxSpec.packages has {package!r}. Give a name, with a version if you like, such as pandas==2.3.1. "
+            "An index or a folder of wheels belongs in pip's settings on the worker."
+        )
 
 
 class SandboxBackend(ABC):
@@ -75,6 +98,8 @@ class SandboxBackend(ABC):
     """The `SandboxSpec` fields that `check` refuses."""
     host_bound: ClassVar[bool] = False
     """Whether a sandbox can be destroyed only from the machine that made it."""
+    installs_packages: ClassVar[bool] = False
+    """Whether `create` makes `SandboxSpec.packages` importable. If not, a spec that has any is refused."""
 
     @abstractmethod
     async def create(self, spec: SandboxSpec, *, name: str) -> WorkspaceBackend:
@@ -93,6 +118,7 @@ class SandboxBackend(ABC):
 
     def check(self, spec: SandboxSpec) -> None:
         """Raise `AgentConfigError` for a field that this backend cannot enforce. Runs when the Dag is parsed."""
+        refuse_packages(self, spec)
         for name in self.cannot_enforce:
             if getattr(spec, name):
                 raise AgentConfigError(
@@ -106,3 +132,11 @@ class SandboxBackend(ABC):
     def locator(self) -> dict[str, Any]:
         """Return the arguments that rebuild this backend well enough to call `destroy`: JSON, and no secrets."""
         return {}
+
+
+def refuse_packages(backend: SandboxBackend, spec: SandboxSpec) -> None:
+    if spec.packages and not backend.installs_packages:
+        raise AgentConfigError(
+            f"{type(backend).__name__} cannot install SandboxSpec.packages. Put them in its image, or use the local, "
+            "Docker or Kubernetes backend."
+        )

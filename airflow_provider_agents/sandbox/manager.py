@@ -45,6 +45,7 @@ class SandboxManager:
     """Where each toolset is declared, which is the only name of its workspace that the next process will know."""
     _by_token: dict[str, Sandbox] = field(default_factory=dict)
     _by_tool: dict[tuple[str, str], Sandbox] = field(default_factory=dict)
+    _tokens_by_run: dict[str | None, set[str]] = field(default_factory=dict)
 
     @staticmethod
     def current() -> SandboxManager | None:
@@ -87,6 +88,13 @@ class SandboxManager:
             else:
                 self._by_token[token] = Sandbox(config, self.registry)
         return self._by_token[token]
+
+    def attach(self, ctx: RunContext[Any], token: str) -> None:
+        """Note that the running agent has a toolset, even if a filter keeps its tools from the model."""
+        self._tokens_by_run.setdefault(ctx.run_id, set()).add(token)
+
+    def of_agent(self, ctx: RunContext[Any]) -> list[Sandbox]:
+        return list({self._by_token[token] for token in self._tokens_by_run.get(ctx.run_id, ())})
 
     def prepare_tools(self, agent: str, tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         """Tie each sandbox tool that an agent is about to be offered to its sandbox."""

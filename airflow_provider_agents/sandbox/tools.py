@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
-from pydantic_ai import RunContext
+from pydantic_ai import BinaryContent, RunContext
 from pydantic_ai.workspaces import Workspace
 
 from airflow_provider_agents.errors import SandboxError
 from airflow_provider_agents.journal.tool_step import show
+from airflow_provider_agents.sandbox import pictures
 from airflow_provider_agents.sandbox.sandbox import Sandbox, SandboxConfig
 from airflow_provider_agents.sandbox.streams import Tail, sh, streaming
 
@@ -67,8 +68,8 @@ class SandboxTools:
         path: str,
         offset: Annotated[int, Field(ge=0, lt=2**31)] | None = None,
         limit: Annotated[int, Field(gt=0, lt=2**31)] | None = None,
-    ) -> str:
-        """Show the text of a file. It computes nothing: for that, run a command.
+    ) -> str | BinaryContent:
+        """Show the text of a file, or a PNG, JPEG, GIF or WebP picture. It computes nothing: for that, run a command.
 
         Args:
             path: The file, relative to the working directory.
@@ -76,7 +77,11 @@ class SandboxTools:
             limit: The most lines to read.
         """
         first = offset or 1
-        data = await self._output(ctx, _READ, path, str(first), str(limit or self.max_bytes + 1))
+        data = await self._output(ctx, self.max_bytes, _READ, path, str(first), str(limit or self.max_bytes + 1))
+        if b"\0" in data or path.lower().endswith(pictures.SUFFIXES):
+            whole_file = await self._output(ctx, pictures.MOST_BYTES, _READ, path, "1", str(pictures.MOST_BYTES + 1))
+            if picture := pictures.picture_in(bytes(whole_file), path):
+                return picture
         if b"\0" in data:
             raise SandboxError(f"{path} is not UTF-8 text. Look into it with a command.")
         if len(data) <= self.max_bytes:
@@ -104,16 +109,16 @@ class SandboxTools:
         Args:
             path: The folder, relative to the working directory.
         """
-        data = await self._output(ctx, _LIST, path or ".")
+        data = await self._output(ctx, self.max_bytes, _LIST, path or ".")
         if len(data) > self.max_bytes:
             data = data[: data.rfind(b"\n") + 1] + b"[Cut here. Search the rest with a command.]"
         return data.decode(errors="replace") or "The folder is empty."
 
-    async def _output(self, ctx: RunContext[Any], script: str, *args: str) -> bytearray:
+    async def _output(self, ctx: RunContext[Any], most: int, script: str, *args: str) -> bytearray:
         """Run a script that prints at most as many bytes as its last argument says, which is one too many."""
-        stdout, stderr = Tail(self.max_bytes + 1), Tail(2000)
+        stdout, stderr = Tail(most + 1), Tail(2000)
         async with self.sandbox(ctx).use() as workspace:
-            argv = sh(script, *args, str(self.max_bytes + 1))
+            argv = sh(script, *args, str(most + 1))
             if await streaming(workspace).stream(argv, stdout, stderr, timeout=self.default_timeout):
                 raise SandboxError(str(stderr).strip() or f"{args[0]} cannot be read.")
         return stdout.data
@@ -133,6 +138,7 @@ class SandboxTools:
             config.exports and f"Before you finish, you must create there: {', '.join(config.exports)}.",
             config.checkpoint and _REPLACEABLE,
             excluded and f"Not kept either: {', '.join(excluded)}.",
+            spec.packages and f"Installed for python3: {', '.join(sorted(spec.packages))}.",
             network,
             config.backend.describe(),
             f"The timeout is {self.default_timeout:g} s unless you ask for up to {self.max_timeout:g} s. "

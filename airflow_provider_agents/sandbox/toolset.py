@@ -16,7 +16,7 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from airflow_provider_agents.errors import AgentConfigError, SandboxError, SandboxTerminalError
 from airflow_provider_agents.moving import explains_lacking
-from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
+from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec, refuse_packages
 from airflow_provider_agents.sandbox.checkpoints.options import Checkpoint
 from airflow_provider_agents.sandbox.manager import TAG, SandboxManager
 from airflow_provider_agents.sandbox.sandbox import Sandbox, SandboxConfig, export
@@ -75,6 +75,7 @@ class SandboxToolset(AbstractToolset[Any]):
         if tool_prefix and not re.fullmatch(r"[A-Za-z0-9_-]+", tool_prefix):
             raise AgentConfigError(f"SandboxToolset has tool_prefix={tool_prefix!r}. Use letters, digits, _ and -.")
         spec = spec or _DEFAULT_SPEC
+        refuse_packages(backend, spec)  # A backend's own `check` may not know of them.
         backend.check(spec)
         inputs = _paths("inputs", inputs)
         exports = _paths("exports", exports)
@@ -123,6 +124,8 @@ class SandboxToolset(AbstractToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         await self._sandbox(ctx).check_inputs()
+        if not self._own and (manager := SandboxManager.current()):
+            manager.attach(ctx, self._token)
         return await self._function_toolset().get_tools(ctx)
 
     async def call_tool(
@@ -172,6 +175,10 @@ def tool_names(toolset: SandboxToolset) -> list[str]:
 
 def config_of(toolset: SandboxToolset) -> SandboxConfig:
     return toolset._config
+
+
+def sandbox_of(toolset: SandboxToolset, ctx: RunContext[Any]) -> Sandbox:
+    return toolset._sandbox(ctx)
 
 
 def declare(toolset: SandboxToolset, place: str, manager: SandboxManager) -> None:

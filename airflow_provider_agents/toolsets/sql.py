@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextvars
+import itertools
 import math
-import threading
+import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from decimal import Decimal
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import IO, TYPE_CHECKING, Any, ClassVar
 
-from pydantic_ai import FunctionToolset, ModelRetry, Tool
+from pydantic_ai import FunctionToolset, ModelRetry, RunContext, Tool
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from airflow_provider_agents.databases import connect
-from airflow_provider_agents.errors import AgentConfigError, SourceError
+from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.journal.tool_step import about_to_write
 from airflow_provider_agents.moving import explains_lacking
+from airflow_provider_agents.sandbox import delivery
 from airflow_provider_agents.toolsets.base import (
     MAX_BYTES,
     MAX_ROWS,
@@ -30,14 +31,15 @@ from airflow_provider_agents.toolsets.base import (
     names,
     size,
 )
+from airflow_provider_agents.toolsets.result_files import CannotSave, writer_for
+from airflow_provider_agents.toolsets.session import Session
 
 if TYPE_CHECKING:
     from airflow_provider_agents.databases.base import Database
-    from airflow_provider_agents.toolsets.statements import Checker
-
-T = TypeVar("T")
 
 _MOST_COLUMNS = 100
+_ROWS_PER_FETCH = 2000
+_ROWS_OF_A_SAVED_RESULT = 5
 
 
 @explains_lacking
@@ -57,6 +59,8 @@ class SQLToolset(DataToolset):
     :param tool_prefix: Put before each tool's name, with an underscore, to tell two toolsets apart.
     :param max_retries: How many mistakes in a row the model may make with one tool.
     :param max_result_bytes: Another name for `max_bytes`.
+    :param results_to: A sandbox. `query` then takes `save_as`, and saves a whole result there as CSV or Parquet.
+    :param max_saved_bytes: The most that one saved result may come to, before compression.
     """
 
     template_fields: ClassVar[Sequence[str]] = ("db_conn_id", "allowed_tables")
@@ -75,6 +79,8 @@ class SQLToolset(DataToolset):
         tool_prefix: str | None = None,
         max_retries: int | None = MISTAKES_IN_A_ROW,
         max_result_bytes: int | None = None,
+        results_to: AbstractToolset[Any] | None = None,
+        max_saved_bytes: int = 2**30,
     ) -> None:
         super().__init__(max_rows, max_bytes, tool_prefix, max_retries, max_result_bytes)
         if not (isinstance(allow_writes, bool) and isinstance(timeout, int | float) and timeout > 0):
@@ -84,6 +90,15 @@ class SQLToolset(DataToolset):
         self._allowed_functions = names("allowed_functions", allowed_functions) if allowed_functions else ()
         self._allow_writes = allow_writes
         self._timeout = timeout
+        if not (type(max_saved_bytes) is int and max_saved_bytes > 0):
+            raise AgentConfigError(f"SQLToolset needs max_saved_bytes above zero, not {max_saved_bytes!r}.")
+        self._max_saved_bytes = max_saved_bytes
+        self.results_to = None if results_to is None else delivery.toolset_in(results_to)
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        if self.results_to:  # Its exports are due even if every call is replayed.
+            await delivery.receiving(self.results_to, ctx).check_inputs()
+        return await super().get_tools(ctx)
 
     @property
     def _target(self) -> Any:
@@ -91,14 +106,19 @@ class SQLToolset(DataToolset):
 
     @property
     def _declaration(self) -> Any:
-        return super()._declaration, self._allow_writes
+        return super()._declaration, self._allow_writes, *(["save_as"] if self.results_to else [])
 
     def _build(self) -> FunctionToolset[Any]:
         if not find_spec("sqlglot"):
             raise AgentConfigError("SQLToolset needs airflow-provider-agents[sql].")
         kinds = "SELECT, INSERT, UPDATE, DELETE or MERGE" if self._allow_writes else "SELECT"
         purpose = f"Run one SQL {kinds} statement. You see at most {self._max_rows} rows, so aggregate in SQL."
-        return self._functions([self.list_tables, self.get_schema, Tool(self.query, description=purpose)])
+        query: Tool[Any] = Tool(self.query, description=purpose)
+        if self.results_to:
+            purpose += " To work on all the rows in the sandbox, give save_as."
+            # Models often save a result and run a command on it in one reply.
+            query = Tool(self._query_or_save, name="query", description=purpose, sequential=True)
+        return self._functions([self.list_tables, self.get_schema, query])
 
     async def list_tables(self) -> list[str]:
         """List the tables that you may use."""
@@ -129,6 +149,57 @@ class SQLToolset(DataToolset):
             await about_to_write()
             return {"rows_affected": await session.run(self._write, statement.sql)}
 
+    async def _query_or_save(self, ctx: RunContext[Any], sql: str, save_as: str | None = None) -> dict[str, Any]:
+        """Run a statement.
+
+        Args:
+            sql: The statement.
+            save_as: A path in the sandbox's working directory, ending in .csv or .parquet. The whole result is saved
+                there, and you see its number of rows, its columns and its first rows.
+        """
+        if not (save_as and self.results_to):
+            return await self.query(sql)
+        sandbox = delivery.receiving(self.results_to, ctx)
+        path = delivery.checked_path(sandbox, save_as)
+        with tempfile.TemporaryFile() as file:
+            async with self._session() as session:
+                if (statement := session.checker.statement(sql, None)).writes:
+                    raise ModelRetry("save_as is for a SELECT.")
+                outcome = await session.run(self._save, statement.sql, path, file)
+            if isinstance(outcome, CannotSave):
+                raise ModelRetry(str(outcome))
+            await delivery.put(sandbox, path, file)
+        return outcome
+
+    def _save(self, database: Database, sql: str, path: str, file: IO[bytes]) -> dict[str, Any] | CannotSave:
+        """A refusal is returned, since with rows left unread some drivers look as if the connection were lost."""
+        deadline = time.monotonic() + self._timeout
+        first: list[list[Any]] = []
+        count = 0
+
+        def batches() -> Iterator[list[list[Any]]]:
+            nonlocal count
+            while (batch := list(itertools.islice(rows, _ROWS_PER_FETCH))) and time.monotonic() < deadline:
+                first.extend(batch[: _ROWS_OF_A_SAVED_RESULT - len(first)])
+                count += len(batch)
+                yield batch
+            if time.monotonic() >= deadline:
+                raise CannotSave(f"The statement ran for over {self._timeout:g} s, so nothing was saved.")
+
+        try:
+            write = writer_for(path)
+            database.forbid_writes()
+            database.limit_time(self._timeout)
+            described, rows = database.select(sql, batch=_ROWS_PER_FETCH)
+            columns = [column[0] for column in described]
+            if twins := [name for name, times in Counter(columns).items() if times > 1]:
+                raise CannotSave(f"Two columns are named {twins[0]!r}. Give each a name of its own with AS.")
+            write(columns, batches(), file, self._max_saved_bytes)
+        except CannotSave as refusal:
+            return refusal
+        shown = self._shown(described, iter(first))
+        return {"saved_as": path, "row_count": count, "columns": shown["columns"], "first_rows": shown["rows"]}
+
     def _write(self, database: Database, sql: str) -> int:
         database.limit_time(self._timeout)
         return database.write(sql)
@@ -137,7 +208,13 @@ class SQLToolset(DataToolset):
         started = time.monotonic()
         database.forbid_writes()
         database.limit_time(self._timeout)
-        described, rows = database.select(sql, batch=10)
+        result = self._shown(*database.select(sql, batch=10))
+        if time.monotonic() - started >= self._timeout:
+            raise TimeoutError("It was stopped.")  # MySQL gives what it had so far, as if that were the result.
+        return result
+
+    def _shown(self, described: list[Any], rows: Iterator[list[Any]]) -> dict[str, Any]:
+        """Return as much of a result as the model may see."""
         columns = [clipped(column[0], 100) for column in described[:_MOST_COLUMNS]]
         while size(columns) > self._max_bytes // 2:
             columns.pop()
@@ -152,8 +229,6 @@ class SQLToolset(DataToolset):
                 yield cells
 
         kept, more = self._first(fitted(), room)
-        if time.monotonic() - started >= self._timeout:
-            raise TimeoutError("It was stopped.")  # MySQL gives what it had so far, as if that were the result.
         if more:
             cuts.add(f"Only the first {len(kept)} rows are shown.")
         if len(columns) < len(described):
@@ -162,11 +237,11 @@ class SQLToolset(DataToolset):
         return result | {"note": " ".join(sorted(cuts))} if cuts else result
 
     @asynccontextmanager
-    async def _session(self) -> AsyncIterator[_Session]:
+    async def _session(self) -> AsyncIterator[Session]:
         """Connect for one call, so that parallel calls share nothing and no setting outlasts a statement."""
         from airflow_provider_agents.toolsets.statements import Checker, Refused
 
-        session = _Session(self._timeout)
+        session = Session(self._timeout)
         try:
             database = session.database = await session.on_thread(connect, self.db_conn_id)
             allowed = self.allowed_tables, self._allowed_functions
@@ -190,45 +265,3 @@ def _readable(cell: Any) -> Any:
         except UnicodeDecodeError:
             return f"0x{cell.hex()}"
     return cell
-
-
-class _Session:
-    """One connection, with the thread that it must be used on."""
-
-    checker: Checker
-
-    def __init__(self, timeout: float) -> None:
-        self.database: Database | None = None
-        self._timeout = timeout
-        self._thread = ThreadPoolExecutor(1, "agents-sql")
-
-    async def on_thread(self, function: Callable[..., T], *args: Any) -> T:
-        return await asyncio.wrap_future(self._thread.submit(contextvars.copy_context().run, function, *args))
-
-    async def run(self, function: Callable[..., T], *args: Any) -> T:
-        database = self.database
-        assert database
-        loop = asyncio.get_running_loop()
-        alarm = loop.call_later(self._timeout, self._interrupt)
-        try:
-            return await self.on_thread(function, database, *args)
-        except asyncio.CancelledError:
-            self._interrupt()
-            raise
-        except Exception as error:
-            alarm.cancel()
-            if not await self.on_thread(database.is_alive):
-                raise SourceError(f"The connection to {database.conn_id!r} was lost: {error}") from error
-            late = f"It ran for over {self._timeout:g} s. " if loop.time() >= alarm.when() else ""
-            raise ModelRetry(f"The statement failed. {late}{clipped(str(error), 1000)}") from error
-        finally:
-            alarm.cancel()
-
-    def _interrupt(self) -> None:
-        if self.database:  # On a thread, since some drivers do it through another connection.
-            threading.Thread(target=contextvars.copy_context().run, args=[self.database.interrupt], daemon=True).start()
-
-    def close(self) -> None:
-        if self.database:
-            self._thread.submit(self.database.close)
-        self._thread.shutdown(wait=False)

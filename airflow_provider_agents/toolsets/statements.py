@@ -76,7 +76,7 @@ class Checker:
         self._allow(table := self._parsed(name))
         return ".".join(part.sql(self._dialect) for part in table.parts)
 
-    def statement(self, sql: str, most_rows: int) -> Statement:
+    def statement(self, sql: str, most_rows: int | None) -> Statement:
         if len(sql) > _MOST_CHARS:
             raise Refused(f"The statement is longer than {_MOST_CHARS} characters.")
         try:
@@ -100,7 +100,7 @@ class Checker:
         if has_table_keyword or kinds.count(TokenType.SELECT) > len(list(tree.find_all(exp.Select))):
             raise Refused("Name each table in the FROM of a plain SELECT.")
         unlimited = isinstance(tree, exp.Query) and not (tree.args.get("limit") or tree.args.get("offset"))
-        limit = f" LIMIT {most_rows}" if unlimited and self._dialect_name in _BUFFERING else ""
+        limit = f" LIMIT {most_rows}" if most_rows and unlimited and self._dialect_name in _BUFFERING else ""
         statement = Statement(_without_comments(sql, tokens) + limit, isinstance(tree, _WRITES))
         if self._dialect_name in _MAY_BE_TSQL and (word := second_statement(statement.sql, writes=statement.writes)):
             raise Refused(f"Send exactly one statement: {word[:100]} would begin another. If it is a name, quote it.")

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from pydantic_ai.workspaces import WorkspaceRef, WorkspaceUnavailableError
 
 from airflow_provider_agents.errors import SandboxTerminalError
+from airflow_provider_agents.sandbox import packages
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
 from airflow_provider_agents.sandbox.backends import remote
 from airflow_provider_agents.sandbox.process import feed, together
@@ -41,6 +42,7 @@ class DockerSandboxBackend(SandboxBackend):
     template_fields: ClassVar[Sequence[str]] = ("image",)
     cannot_enforce: ClassVar[Sequence[str]] = ("allow_egress_to", "allow_egress_to_cidrs")
     host_bound: ClassVar[bool] = True
+    installs_packages: ClassVar[bool] = True
 
     image: str = "python:3.13-slim"
     base_url: str | None = None
@@ -57,8 +59,12 @@ class DockerSandboxBackend(SandboxBackend):
         self.check(spec)
         async with remote.creating(f"a container from {self.image!r}", self.create_timeout, _fix):
             api = await asyncio.to_thread(self._start, spec, name, remote.task_labels())
-            await ContainerWorkspace(api, name, {}, "0:0").require("chmod 777 .")
-        return ContainerWorkspace(api, name, {"HOME": "/tmp", **spec.env}, _USER)
+            await ContainerWorkspace(api, name, {}, "0:0").require(f"chmod 777 {' '.join(_folders(spec))}")
+        env = {"HOME": "/tmp", **packages.with_python_path(spec.env, spec.packages)}
+        workspace = ContainerWorkspace(api, name, env, _USER)
+        if spec.packages:
+            await packages.copy_into(workspace, spec.packages)
+        return workspace
 
     async def destroy(self, name: str) -> None:
         await asyncio.to_thread(self._remove, name)
@@ -106,7 +112,7 @@ class DockerSandboxBackend(SandboxBackend):
             name=name,
             entrypoint=sh('sleep "$1" & wait $!', str(math.ceil(self.lifetime))),  # `wait` also reaps orphans.
             user="0:0",
-            volumes=[remote.WORKSPACE],
+            volumes=_folders(spec),
             labels={**self.labels, **labels, "airflow.sandbox": name},
             host_config=settings,
             stop_signal="SIGKILL",
@@ -188,6 +194,10 @@ class ContainerWorkspace(remote.RemoteWorkspace):
             return await asyncio.to_thread(method, *args)
         except OSError as error:  # The base class of all that the SDK and its HTTP client raise.
             raise WorkspaceUnavailableError(f"container {self.name}: {error}") from error
+
+
+def _folders(spec: SandboxSpec) -> list[str]:
+    return [remote.WORKSPACE, packages.FOLDER] if spec.packages else [remote.WORKSPACE]
 
 
 def _fix(error: Exception) -> str:

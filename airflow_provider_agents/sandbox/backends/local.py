@@ -9,13 +9,14 @@ import signal
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic_ai.workspaces import WorkspaceRef, WorkspaceUnavailableError
 
 from airflow_provider_agents.errors import AgentConfigError, SandboxTerminalError
+from airflow_provider_agents.sandbox import packages
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
 from airflow_provider_agents.sandbox.backends.local_advice import advice
 from airflow_provider_agents.sandbox.process import stream_process, watched
@@ -43,6 +44,7 @@ class LocalSandboxBackend(SandboxBackend):
 
     cannot_enforce: ClassVar[Sequence[str]] = ("allow_egress_to", "allow_egress_to_cidrs", "cpus")
     host_bound: ClassVar[bool] = True
+    installs_packages: ClassVar[bool] = True
 
     mounts: Sequence[str | os.PathLike[str]] = ()
     root: str | os.PathLike[str] | None = None
@@ -64,6 +66,9 @@ class LocalSandboxBackend(SandboxBackend):
                 (folder / part).mkdir()
             if (probe := await workspace.run(["true"], timeout=30)).exit_code:
                 raise WorkspaceUnavailableError(probe.stderr.strip())
+            if spec.packages:
+                installed = await self._packages(spec, workspace)
+                workspace.command = self._command(spec, folder, "--ro-bind", str(installed), packages.FOLDER)
         except (OSError, WorkspaceUnavailableError) as error:
             raise SandboxTerminalError(f"Could not start a local sandbox: {error}. {advice(str(error))}") from error
         return workspace
@@ -90,7 +95,19 @@ class LocalSandboxBackend(SandboxBackend):
             raise ValueError(f"{name!r} is not a sandbox name.")
         return Path(self.locator()["root"], name)
 
-    def _command(self, spec: SandboxSpec, folder: Path) -> list[str]:
+    async def _packages(self, spec: SandboxSpec, workspace: BubblewrapWorkspace) -> Path:
+        async def fill(partial: Path) -> None:
+            await packages.install(spec.packages, await packages.Interpreter.of(workspace), partial)
+            # Mounted read-only, they would be compiled anew by every command.
+            writable = self._command(SandboxSpec(), workspace.folder, "--bind", str(partial), packages.FOLDER)
+            await replace(workspace, command=writable).run(["python3", "-I", "-m", "compileall", "-q", packages.FOLDER])
+
+        # Asking the sandbox which Python it has would take as long as making it.
+        pythons = [Path(folder, "python3") for folder in workspace.env["PATH"].split(":")]
+        found = [(str(python.resolve()), python.stat().st_mtime) for python in pythons if python.exists()]
+        return await packages.cached(spec.packages, [os.uname().machine, found], fill)
+
+    def _command(self, spec: SandboxSpec, folder: Path, *more: str) -> list[str]:
         limit = [_program("prlimit"), f"--data={int(spec.memory_mb * 2**20)}"] if spec.memory_mb else []
         argv = [*limit, _program("bwrap"), *_ISOLATION.split()]
         for path in _PROGRAMS:
@@ -99,11 +116,12 @@ class LocalSandboxBackend(SandboxBackend):
             argv += ["--share-net", *(arg for path in _NETWORK_FILES for arg in ("--ro-bind-try", path, path))]
         argv += [*_binding(folder), "--bind", f"{folder}/tmp", "/tmp"]
         argv += _mounting([path for mount in self.mounts for path in (str(mount), *_base_python(Path(mount)))])
-        return [*argv, "--remount-ro", "/", "--chdir", _WORKSPACE]
+        return [*argv, *more, "--remount-ro", "/", "--chdir", _WORKSPACE]
 
     def _environment(self, spec: SandboxSpec) -> dict[str, str]:
         path = [f"{mount}/bin" for mount in self.mounts if os.path.isdir(f"{mount}/bin")]
-        return {"PATH": ":".join([*path, _SYSTEM_PATH]), "HOME": "/tmp", "LANG": "C.UTF-8", **spec.env}
+        env = packages.with_python_path(spec.env, spec.packages)
+        return {"PATH": ":".join([*path, _SYSTEM_PATH]), "HOME": "/tmp", "LANG": "C.UTF-8", **env}
 
 
 @dataclass

@@ -99,15 +99,22 @@ class RemoteWorkspace(StreamingWorkspace):
 
 
 @asynccontextmanager
-async def creating(what: str, seconds: float, fix: Callable[[Exception], str]) -> AsyncIterator[None]:
-    """Bound the making of a sandbox in time, and give any failure its fix."""
+async def creating(
+    what: str, seconds: float, fix: Callable[[Exception], str], delay: Callable[[], str | None] = str
+) -> AsyncIterator[None]:
+    """Bound the making of a sandbox in time, and give any failure its fix.
+
+    :param delay: Returns what the service has said of why it takes so long, if anything.
+    """
     try:
         async with asyncio.timeout(seconds) as limit:
             yield
     except SandboxTerminalError:
         raise
     except Exception as error:
-        if limit.expired():
+        if limit.expired() and (reason := delay()):
+            detail = f"it was not ready in {seconds:g} s. {reason.rstrip('.')}. Mend that, or raise create_timeout."
+        elif limit.expired():
             detail = f"no answer in {seconds:g} s. Check that the service can be reached, or raise create_timeout."
         else:
             detail = f"{type(error).__name__}: {str(error).strip().rstrip('.')}. {fix(error)}"

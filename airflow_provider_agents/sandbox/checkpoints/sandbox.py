@@ -13,7 +13,7 @@ from airflow_provider_agents.errors import AgentConfigError, SandboxError, Sandb
 from airflow_provider_agents.journal.entries import START_AFRESH, Entry
 from airflow_provider_agents.journal.fingerprint import differences
 from airflow_provider_agents.journal.log import StepLog
-from airflow_provider_agents.journal.tool_step import running_step, show
+from airflow_provider_agents.journal.tool_step import ToolStep, running_step, show
 from airflow_provider_agents.logs import Logger
 from airflow_provider_agents.sandbox import transfer
 from airflow_provider_agents.sandbox.checkpoints import chain, changes
@@ -42,6 +42,8 @@ class CheckpointedSandbox(Sandbox):
         self.name = name
         self.turn = asyncio.Lock()
         """Held from the start of a call until its step is recorded, so that the journal's order is the files'."""
+        self._claims: dict[int, ToolStep] = {}
+        """The steps that hold the turn, or wait for it."""
         self._journal = journal
         self._store = store
         self._log = log
@@ -58,9 +60,31 @@ class CheckpointedSandbox(Sandbox):
 
     async def call(self, work: Callable[[], Awaitable[Any]], *, writes: bool) -> Any:
         if (step := running_step.get()) is None:
-            raise AgentConfigError("the tools of a sandbox with checkpoint=True cannot be declared durable=False.")
-        if self not in step.state:
-            step.state[self] = await step.until_recorded.enter_async_context(self.turn)
+            raise AgentConfigError("a tool that uses a sandbox with checkpoint=True cannot be declared durable=False.")
+        async with step.state.setdefault(self, asyncio.Lock()):  # A tool may start several operations at once.
+            if id(step) not in self._claims:
+                await self._take_turn(step)
+            return await self._call(step, work, writes=writes)
+
+    async def _take_turn(self, step: ToolStep) -> None:
+        for other in self._claims.values():
+            if step.scope.path.startswith(f"{other.scope.path_of(other.call.step)}/"):
+                self._journal.fail(
+                    AgentConfigError(
+                        f"the tool {other.call.name!r} used ctx.workspace, and its sub-agent needs the same sandbox "
+                        "before that is recorded. Use ctx.workspace after the sub-agent has finished, or in "
+                        "another tool."
+                    )
+                )
+        self._claims[id(step)] = step
+        try:
+            await step.until_recorded.enter_async_context(self.turn)
+        except asyncio.CancelledError:
+            del self._claims[id(step)]
+            raise
+        step.until_recorded.callback(self._claims.pop, id(step))
+
+    async def _call(self, step: ToolStep, work: Callable[[], Awaitable[Any]], *, writes: bool) -> Any:
         before, self._wanted = step.checkpoints.get(self.name) or (self.head, self.head)
         if self._workspace and not self.failure and not (self._clean and self._sync.snapshot.id == self._wanted):
             await self.close()  # It holds the work of a call that was cut off, undone or invalidated.

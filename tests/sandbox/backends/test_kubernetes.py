@@ -1,0 +1,213 @@
+"""The Kubernetes backend on a real cluster. `make kubernetes` starts one, and runs these."""
+
+import asyncio
+import hashlib
+import json
+import os
+import random
+import re
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from airflow.providers.agents import (
+    AgentConfigError,
+    KubernetesSandboxBackend,
+    SandboxSpec,
+    SandboxTerminalError,
+    SandboxToolset,
+)
+
+from airflow_provider_agents import testing
+from airflow_provider_agents.sandbox.backends.kubernetes import network
+from airflow_provider_agents.sandbox.streams import Tail, sh
+from airflow_provider_agents.testing import ScriptedModel, call, run_task
+from tests.support.agents import agent
+from tests.support.airflow import ROOT, until
+from tests.support.backends import results, shell
+from tests.support.kubernetes import new_namespace
+
+OPEN = SandboxSpec(block_network=False)
+POLICY = "networking.k8s.io/v1", "NetworkPolicy"
+
+
+@pytest.fixture
+def namespace():
+    with new_namespace() as made:
+        yield made
+
+
+class TestContract(testing.SandboxBackendSuite):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def sandbox_backend():
+        with new_namespace() as made:
+            yield made.backend()
+
+    @pytest.fixture
+    def spec(self):
+        return OPEN
+
+    async def test_input_and_output_arrive_whole_though_the_command_replaces_its_shell(self, backend):
+        async def chunks():
+            yield data
+
+        for size in [100_000] * 8 + [20 * 2**20]:
+            data = random.Random(size).randbytes(size)
+            assert await backend.stream(sh("exec cat >file"), Tail(), Tail(), stdin=chunks()) == 0
+            assert hashlib.sha256(await backend.read_bytes("file")).digest() == hashlib.sha256(data).digest()
+
+
+def test_with_the_manuals_role_a_pod_is_cut_off_bare_and_gone_afterwards(namespace, monkeypatch, wheels):
+    def look(turn):
+        seen.extend(pod for pod in namespace.items("pods") if "ownerReferences" not in pod["metadata"])
+        return call("run_command", command="python3 -c 'import kit; print(kit.VERSION)'; ls /var/run/secrets; env")
+
+    role = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)[1]
+    namespace.kubectl(
+        "create", "-f", "-", given=role.replace("sandboxes", namespace.name).replace("airflow\n", f"{namespace.name}\n")
+    )
+    use_account(namespace, "airflow-worker", monkeypatch)
+    wheels.add("kit", "3.1")
+    template = {"metadata": {"labels": {"team": "data"}}, "spec": {"nodeSelector": {"kubernetes.io/os": "linux"}}}
+    backend = namespace.backend(namespace=None, kubernetes_conn_id="{{ 'cluster' }}", pod_template=template)
+    seen, spec = [], SandboxSpec(memory_mb=300, cpus=0.5, packages=["kit"], env={"NOTE": "Größe\n'$x'"})
+    with namespace.enforcing(delay=2):
+        _, ran = results(call("list_directory"), look, backend=backend, spec=spec)
+    assert (ran["stdout"].startswith("3.1\n"), "NOTE=Größe\n'$x'\n" in ran["stdout"]) == (True, True)
+    assert "No such file" in ran["stderr"]
+    (pod,) = seen
+    assert pod["spec"]["containers"][0]["resources"]["limits"] == {"cpu": "500m", "memory": "300Mi"}
+    assert {"team": "data", "airflow.task_id": "work"}.items() <= pod["metadata"]["labels"].items()
+    assert (pod["spec"]["enableServiceLinks"], "Größe" in json.dumps(pod, ensure_ascii=False)) == (False, False)
+    assert namespace.items("pods") == []
+    until(lambda: not namespace.items("networkpolicies"), "the cluster to remove the policies", 60)
+
+
+def use_account(namespace, name, monkeypatch):
+    """Point the connection `cluster` at the namespace, as a new service account."""
+    namespace.kubectl("create", "serviceaccount", name)
+    settings = json.loads(Path(os.environ["KUBECONFIG"]).read_text())
+    settings["users"][0]["user"] = {"token": namespace.kubectl("create", "token", name).strip()}
+    extra = {"kube_config": json.dumps(settings), "namespace": namespace.name}
+    monkeypatch.setenv("AIRFLOW_CONN_CLUSTER", json.dumps({"conn_type": "kubernetes", "extra": extra}))
+
+
+def refusal(backend, spec=OPEN):
+    with pytest.raises(SandboxTerminalError) as caught:
+        asyncio.run(backend.create(spec, name="airflow-agent-test"))
+    return str(caught.value)
+
+
+def test_a_policy_that_nothing_enforces_is_found_out(namespace, monkeypatch):
+    monkeypatch.setattr(network, "SETTLE_SECONDS", 4)
+    assert re.search("does not enforce NetworkPolicy.*block_network=False", refusal(namespace.backend(), SandboxSpec()))
+    assert namespace.items("pods") == []
+
+
+def test_the_check_passes_in_a_namespace_that_denies_all_traffic_by_default(namespace):
+    namespace.add(*POLICY, "deny", spec={"podSelector": {}, "policyTypes": ["Ingress", "Egress"]})
+    others = {"matchExpressions": [{"key": "airflow.sandbox", "operator": "DoesNotExist"}]}
+    namespace.add(*POLICY, "ingress", spec={"podSelector": {}, "policyTypes": ["Ingress"], "egress": [{}]})
+    namespace.add(*POLICY, "others", spec={"podSelector": others, "policyTypes": ["Egress"], "egress": [{}]})
+    with namespace.enforcing():
+        assert shell("echo hi", backend=namespace.backend())["stdout"] == "hi\n"
+
+
+def test_another_policy_that_lets_the_pod_out_is_refused(namespace):
+    dns = {"podSelector": {}, "policyTypes": ["Egress"], "egress": [{"ports": [{"port": 53, "protocol": "UDP"}]}]}
+    namespace.add(*POLICY, "dns", spec=dns)
+    assert "NetworkPolicy 'dns' allows traffic" in refusal(namespace.backend(), SandboxSpec())
+
+
+def test_a_pod_that_cannot_be_made_is_terminal_with_the_clusters_reason(namespace, monkeypatch):
+    assert re.search("ErrImagePull|BackOff", refusal(namespace.backend(image="127.0.0.1:9/absent")))
+    assert 'RuntimeClass "gvisor" not found' in refusal(namespace.backend(runtime_class="gvisor"))
+    huge = SandboxSpec(block_network=False, memory_mb=10**8)
+    assert re.search("cannot be scheduled.*Insufficient memory", refusal(namespace.backend(create_timeout=6), huge))
+    use_account(namespace, "nobody", monkeypatch)
+    stranger = namespace.backend(kubernetes_conn_id="cluster")
+    assert re.search('nobody" cannot create resource "pods".*the Role', refusal(stranger))
+    namespace.kubectl("create", "role", "pods", "--verb=create,list,delete", "--resource=pods")
+    namespace.kubectl("create", "rolebinding", "pods", "--role=pods", f"--serviceaccount={namespace.name}:nobody")
+    assert re.search("pods/exec.*the Role", refusal(stranger))
+    assert namespace.items("pods") == []
+    namespace.kubectl("create", "quota", "none", "--hard=pods=0")
+    until(lambda: namespace.items("quota")[0].get("status"), "the quota")
+    assert re.search("exceeded quota: none.*Raise", refusal(namespace.backend()))
+
+
+def test_an_evicted_pod_is_never_replaced_by_an_empty_one(namespace):
+    def evict(turn):
+        (name,) = (pod["metadata"]["name"] for pod in namespace.items("pods"))
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+        path = f"/api/v1/namespaces/{namespace.name}/pods/{name}/eviction"
+        namespace.kubectl("create", "--raw", path, "-f", "-", given=eviction)
+        return call("run_command", command="sleep 30")
+
+    with pytest.raises(SandboxTerminalError, match=r"is gone.*(Eviction|deleted)"):
+        results(call("list_directory"), evict, backend=namespace.backend(), spec=OPEN)
+
+
+def test_a_pod_ends_at_its_lifetime_whatever_a_command_does(namespace):
+    with pytest.raises(SandboxTerminalError, match="is gone"):
+        shell(
+            "kill -STOP -1; sleep 100", backend=namespace.backend(lifetime=15), spec=OPEN, default_command_timeout=200
+        )
+
+
+def test_a_checkpointed_run_loses_its_pod_and_then_its_worker(namespace, storage, tmp_path):
+    def lose_the_pod(turn):
+        namespace.kubectl("delete", "pods", "--all")
+        return call("run_command", command="echo 2 >>log")
+
+    first = call("run_command", command="echo 1 >log; mkdir -m 700 'a b'; seq 300000 >'a b/é'")
+    model = ScriptedModel(
+        first, lose_the_pod, call("run_command", command="echo 3 >>log; stat -c %a 'a b' >>log"), "ok"
+    )
+    toolset = SandboxToolset(namespace.backend(), spec=OPEN, checkpoint=True, exports={".": tmp_path / "out"})
+    assert run_task(agent(durable=True, retries=1, toolsets=[toolset]), model, crash_at=5).tries == 3
+    assert (tmp_path / "out/log").read_text() == "1\n2\n3\n700\n"
+    assert (tmp_path / "out/a b/é").read_text().split() == [str(number) for number in range(1, 300_001)]
+    assert (len(model.requests), namespace.items("pods")) == (4, [])
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"hostNetwork": True},
+        {"automountServiceAccountToken": True},
+        {"volumes": [{"name": "key", "secret": {"secretName": "key"}}]},
+        {"securityContext": {"runAsNonRoot": False}},
+        {"containers": [{"envFrom": [{"secretRef": {"name": "key"}}]}]},
+        {"containers": [{}, {}]},
+        "nodeSelector",
+    ],
+)
+def test_a_template_cannot_bring_privileges_or_credentials(spec):
+    with pytest.raises(AgentConfigError, match=r"pod_template\.spec"):
+        KubernetesSandboxBackend(pod_template={"spec": spec})
+
+
+def test_a_template_may_be_the_sdks_own_object():
+    from kubernetes.client import V1Container, V1Pod, V1PodSpec
+
+    KubernetesSandboxBackend(pod_template=V1Pod(spec=V1PodSpec(containers=[V1Container(name="base")], node_name="a")))
+    with pytest.raises(AgentConfigError, match="hostPID"):
+        KubernetesSandboxBackend(pod_template=V1Pod(spec=V1PodSpec(containers=[], host_pid=True)))
+
+
+def test_a_missing_extra_and_an_absent_cluster_are_terminal(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        settings = {
+            "clusters": [{"name": "it", "cluster": {"server": f"http://127.0.0.1:{silent.getsockname()[1]}"}}],
+            "users": [{"name": "it", "user": {"token": "token"}}],
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            "current-context": "it",
+        }
+        connection = {"conn_type": "kubernetes", "extra": {"kube_config": json.dumps(settings)}}
+        monkeypatch.setenv("AIRFLOW_CONN_KUBERNETES_DEFAULT", json.dumps(connection))
+    assert "Check the Kubernetes connection" in refusal(KubernetesSandboxBackend())
+    monkeypatch.setitem(sys.modules, "airflow.providers.cncf.kubernetes.hooks.kubernetes", None)
+    assert "airflow-provider-agents[kubernetes]" in refusal(KubernetesSandboxBackend())
