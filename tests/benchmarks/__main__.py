@@ -11,6 +11,7 @@ PARTS = (
     "examples",
     "parsing",
     "sandbox",
+    "analyst",
     "journal",
     "subagents",
     "checkpoints",
