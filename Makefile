@@ -18,7 +18,7 @@ export AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION := False
 export PYDANTIC_AI_NO_VERSION_CHECK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui quick test databases mutants lint bench chaos shell constraints bubblewrap
+.PHONY: demo ui quick test databases kubernetes mutants lint bench chaos shell constraints bubblewrap
 
 demo: $(AIRFLOW_HOME)/.ready bubblewrap
 	@$(VENV)/bin/python scripts/check-sandbox
@@ -31,12 +31,15 @@ quick: $(READY) bubblewrap
 	$(VENV)/bin/pytest --quiet --numprocesses 2 --dist worksteal --select quick $(ARGS)
 
 # Three processes even on two cores, since the tests on a real Airflow mostly wait.
-test: $(READY) bubblewrap
+test: $(READY) .local/wheels/.ready bubblewrap
 	$(VENV)/bin/pytest --numprocesses 3 --dist loadgroup $(if $(NEXT),--select airflow) $(ARGS)
 
-databases: .venv-databases/.ready
+databases: .venv-databases/.ready bubblewrap
 	@scripts/need postgresql mariadb-server
 	.venv-databases/bin/pytest --numprocesses 2 --dist loadgroup --select databases $(ARGS)
+
+kubernetes: $(READY) bubblewrap
+	scripts/with-kubernetes $(VENV)/bin/pytest --numprocesses 2 tests/sandbox/backends/test_kubernetes.py $(ARGS)
 
 mutants: $(READY) bubblewrap
 	$(VENV)/bin/python -m tests.mutants $(ARGS)
@@ -48,7 +51,7 @@ lint: $(READY)
 	$(VENV)/bin/lint-imports
 
 # The peer is compiled when it is installed. An editable install is not.
-bench: $(READY) .venv-ours/.ready .venv-peer/.ready .venv-fenic/.ready .venv-docetl/.ready bubblewrap
+bench: $(READY) .local/wheels/.ready .venv-ours/.ready .venv-peer/.ready .venv-fenic/.ready .venv-docetl/.ready bubblewrap
 	@scripts/need zstd
 	$(VENV)/bin/python -m compileall -q airflow_provider_agents alias
 	$(VENV)/bin/python -m tests.benchmarks $(ARGS)
@@ -77,6 +80,11 @@ $(VENV)/bin/uv:
 $(READY): $(VENV)/bin/uv pyproject.toml constraints$(SUFFIX).txt
 	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV) --constraint constraints$(SUFFIX).txt \
 		--requirement pyproject.toml --editable . $(if $(NEXT),$(NEXT_PARTS),$(ALL_PARTS))
+	touch $@
+
+# What the analyst's example installs, for the Python that a local sandbox has.
+.local/wheels/.ready: | $(READY) bubblewrap
+	$(VENV)/bin/python -m pip --python /usr/bin/python3 download --quiet --only-binary :all: --dest $(@D) pandas matplotlib
 	touch $@
 
 # mysqlclient has no wheel, and is compiled.

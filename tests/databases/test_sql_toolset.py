@@ -1,13 +1,16 @@
 """What SQLToolset does on every database."""
 
+import csv
 import time
+from collections import Counter
 
+import pyarrow.parquet
 import pytest
 from airflow.providers.agents import SQLToolset
 
 from airflow_provider_agents.testing import call
 from tests.databases.conftest import STAND_INS
-from tests.support.agents import results_of
+from tests.support.agents import results_of, sandbox
 
 
 @pytest.fixture
@@ -39,6 +42,20 @@ def test_values_arrive_whole_under_two_columns_of_one_name(shop):
     (result,) = query(shop, "SELECT title, price, id AS n, id + 1 AS n FROM album WHERE title LIKE '%100%%'")
     ((title, price, *numbers),) = result["rows"]
     assert (title, str(price), numbers) == ("Größe 100% 😀", "19.99", [1, 2])
+
+
+@pytest.mark.parametrize("name", ["all.csv", "all.parquet"])
+def test_a_whole_result_is_saved_in_a_sandbox(shop, name, tmp_path):
+    box = sandbox(exports={name: tmp_path / name})
+    tables = ", ".join(f"{shop.name('album')} t{n}" for n in range(12))
+    saving = call("query", sql=f"SELECT t0.title, t0.price FROM {tables}", save_as=name)
+    (seen,) = results_of(SQLToolset("db", [shop.name("album")], results_to=box), saving)
+    if name.endswith(".csv"):
+        _, *rows = csv.reader((tmp_path / name).read_text().splitlines())
+    else:
+        rows = [row.values() for row in pyarrow.parquet.read_table(tmp_path / name).to_pylist()]
+    counts = Counter((title, str(price or "")) for title, price in rows)
+    assert (seen["row_count"], counts) == (4096, {("Größe 100% 😀", "19.99"): 2048, ("Red", ""): 2048})
 
 
 def test_a_long_result_is_cut(shop):

@@ -1,8 +1,11 @@
 """What a user sees with `airflow dags test`."""
 
+import csv
 import json
 import os
 import re
+from collections import Counter
+from decimal import Decimal
 
 import pytest
 from grpclib import GRPCError, Status
@@ -10,6 +13,7 @@ from grpclib import GRPCError, Status
 from tests.support.airflow import ROOT, until
 from tests.support.backends import IMAGE
 from tests.support.expected import BRANCHES_RUN, REMOVED, TYPED
+from tests.support.wheels import only_from
 
 pytestmark = pytest.mark.xdist_group("dags test")
 
@@ -102,6 +106,28 @@ def test_the_review_example_is_answered_from_a_second_terminal(airflow):
     printed = process.log.read_text()
     assert re.findall(r"Paying \d+ for (\S+)", printed) == ["INV-1"]
     assert re.search(r"^Paid INV-1\.\n.*The reason: Too much\.\nNote: Sign it\.$", printed, re.MULTILINE)
+
+
+def test_the_analyst_example_reports_the_files_own_totals_after_a_review(airflow, monkeypatch):
+    totals = Counter()
+    with (ROOT / "dags/data/orders.csv").open() as file:
+        for order in csv.DictReader(file):
+            totals[order["region"]] += Decimal(order["amount"])
+    monkeypatch.setattr(airflow, "env", airflow.env | only_from(ROOT / ".local/wheels"))
+    with airflow.started("dags", "test", "agents_analyst") as process:
+
+        def codes():
+            assert process.poll() is None, process.log.read_text()[-8000:]
+            return re.findall(r"airflow agents answer (\w+) --approve", process.log.read_text())
+
+        airflow.run("agents", "answer", until(codes, "the review")[0], "--approve")
+        assert process.wait(120) == 0
+    (report,) = airflow.home.glob("reports/*/report.md")
+    assert re.findall(r"\| (\w+) \| ([\d.]+) \|", report.read_text()) == [
+        (region, f"{total:.2f}") for region, total in totals.most_common()
+    ]
+    assert "From 64 orders. The chart is an image/png." in report.read_text()
+    assert report.with_name("chart.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_words_and_edits_are_sent_from_a_second_terminal(airflow):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 SETTINGS = Path("/proc/sys")
 
-_ELSEWHERE = "Or use DockerSandboxBackend or ModalSandboxBackend, which need no user namespaces."
+_ELSEWHERE = "Or use the Docker, Kubernetes or Modal backend, which need no user namespaces."
 _NO_NAMESPACE = ("No permissions to creat", "Creating new namespace failed")
 _DENIED_INSIDE = ("RTM_NEWADDR", "setting up uid map")
 _CONFINED = ("Failed to make / slave", "Failed to mount tmpfs", "Can't mount proc", "cannot open /proc/sys")
