@@ -48,7 +48,7 @@ class Namespace:
             policies = [one["spec"] for one in objects if "Egress" in one["spec"].get("policyTypes", ())]
             time.sleep(delay if policies else 0)
             for pod in (one["metadata"] for one in objects if one.get("status", {}).get("phase") == "Running"):
-                own = [p for p in policies if p["podSelector"].get("matchLabels", {}).items() <= pod["labels"].items()]
+                own = [policy for policy in policies if _selects(policy["podSelector"], pod["labels"])]
                 is_cut_off = "ownerReferences" in pod or (own and not any(policy.get("egress") for policy in own))
                 if pod["uid"] not in ports:
                     index = self.kubectl("exec", pod["name"], "--", "cat", "/sys/class/net/eth0/iflink")
@@ -68,6 +68,12 @@ class Namespace:
         finally:
             stopped.set()
             thread.join()
+
+
+def _selects(selector, labels):
+    """Of the operators, the tests use only DoesNotExist."""
+    absent = {rule["key"] for rule in selector.get("matchExpressions", ())}
+    return selector.get("matchLabels", {}).items() <= labels.items() and not absent & labels.keys()
 
 
 @contextmanager
