@@ -40,6 +40,10 @@ def _found(data, name):
         yield from [value] if key == name else _found(value, name)
 
 
+def _lines_of(upload):
+    return [line for line in upload.splitlines() if line.startswith(b"{")]
+
+
 def _said(provider, body):
     """Return the prompt, and the tool's result or None."""
     messages = body[{"openai": "input", "anthropic": "messages", "google": "contents"}[provider]]
@@ -130,7 +134,8 @@ class Server(ThreadingHTTPServer):
     def view(self, job):
         is_over, at = job.is_cancelled or not self.holds, datetime.fromtimestamp(job.created, UTC).isoformat()
         if job.provider == "openai":
-            state = {"status": "completed", "output_file_id": job.id} if is_over else {"status": "in_progress"}
+            ending = "expired" if any("error" in result for result in job.results) else "completed"
+            state = {"status": ending, "output_file_id": job.id} if is_over else {"status": "in_progress"}
             counts = {"total": job.size, "completed": 0, "failed": 0}
             return {
                 "id": job.id,
@@ -153,7 +158,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, self.path.partition("?")[0]
         if found := re.search(r"/(b\d+)(/content|/results|:download)$", path):
-            return self._send(200, "\n".join(map(json.dumps, server.jobs[found[1]].results)).encode())
+            lines = (json.dumps(result, ensure_ascii=False) for result in server.jobs[found[1]].results)
+            return self._send(200, "\n".join(lines).encode())
+        if found := re.search(r"/(f\d+)/content$", path):
+            return self._send(200, b"\n".join(_lines_of(server.files[found[1]])))
         if found := re.search(r"/batches/(b\d+)$", path):
             server.polls += 1
             return self._send(server.on("poll") or 200, server.view(server.jobs[found[1]]))
@@ -194,7 +202,7 @@ class _Handler(BaseHTTPRequestHandler):
         if "requests" in body:
             return "anthropic", "", [(item["custom_id"], item["params"]) for item in body["requests"]]
         name = body.get("input_file_id") or body["batch"]["inputConfig"]["fileName"].removeprefix("files/")
-        lines = [json.loads(line) for line in self.server.files[name].splitlines() if line.startswith(b"{")]
+        lines = list(map(json.loads, _lines_of(self.server.files[name])))
         if "batch" in body:
             return "google", body["batch"]["displayName"], [(line["key"], line["request"]) for line in lines]
         return "openai", name, [(line["custom_id"], line["body"]) for line in lines]

@@ -82,6 +82,21 @@ def test_each_turn_of_all_rows_is_one_batch_at_half_price(server, lite, provider
     assert (run.xcom["usage"]["requests"], run.xcom["usage"]["cost"]) == (60, pytest.approx(live / 2))
 
 
+@everywhere
+def test_unicodes_line_separators_in_prompts_and_replies_end_no_line(server, lite):
+    notes(lite, bodies := ["a\u2028b", "c\u2029\\\x85d", "late"])
+    outcomes = iter(["expired"])  # OpenAI's expired batch has its input read again too.
+    server.outcome = lambda prompt: next(outcomes, None) if prompt == "late" else None
+    run_task(batched())
+    assert (results(lite), server.sizes) == ([f"{body}:None" for body in bodies], [3, 1])
+
+
+def test_a_server_that_has_no_batch_api_is_named_as_the_cause(server, lite):
+    server.on = lambda moment: 404 if moment == "upload" else None
+    with pytest.raises(AirflowFailException, match=r"connection 'llm' has no batch API.*drop batch=True"):
+        run_task(batched())
+
+
 def test_a_poll_reads_no_row_and_is_no_request(server, lite):
     server.holds = True
     instance = deferred(Instance(batched()))
@@ -143,6 +158,13 @@ def test_expired_and_failed_items_go_in_the_next_batch_and_a_refused_one_does_no
     assert results(lite) == ["fine:None", "late:None", "shaky:None", None, None]
 
 
+def test_a_retry_asks_again_for_a_refused_item_and_for_no_other(server, lite):
+    once = {"é": 400}
+    server.outcome = lambda prompt: once.pop(prompt, None)
+    assert (run_task(batched(retries=1)).tries, server.sizes) == (2, [3, 1])
+    assert (results(lite), set(server.bought.values())) == (["a:None", "é:None", "c:None"], {1})
+
+
 def test_items_that_always_expire_fail_the_try_and_are_no_rows_error(server, lite):
     server.outcome = lambda prompt: "expired" if prompt == "c" else None
     with pytest.raises(ConnectionError, match="3 batches gave no reply"):
@@ -162,7 +184,7 @@ def test_only_a_task_that_fails_for_good_cancels_its_batch(server, lite, retries
 
 
 def test_a_model_with_no_batch_api_is_refused_before_any_request(server, lite):
-    with pytest.raises(AirflowFailException, match=r"openai.*gpt-4o-mini has no batch API"):
+    with pytest.raises(AirflowFailException, match=r"gpt-4o-mini has no batch API.*not .openai-chat:."):
         run_task(batched(model_id="openai-chat:gpt-4o-mini"))
     assert (server.live, server.sizes) == ([], [])
 

@@ -22,6 +22,7 @@ from airflow_provider_agents.tables.blame import RowAlwaysFails
 from airflow_provider_agents.tables.estimates import Estimator, RequestSize
 
 MOST_BATCHES_PER_REQUEST = 3
+_UNANSWERED = "unanswered"
 
 
 def require_batch_api(model: Model) -> None:
@@ -29,7 +30,7 @@ def require_batch_api(model: Model) -> None:
         raise AgentConfigError("batch=True cannot be used with fallback connections. Set fallback_conn_ids=[].")
     if model.batch_max_requests is None:
         way_out = "Use a model of OpenAI (as 'openai:', not 'openai-chat:'), Anthropic or Gemini, or drop batch=True."
-        raise AgentConfigError(f"the model {model.model_id} has no batch API. {way_out}")
+        raise AgentConfigError(f"the model {model.model_name} has no batch API as the connection names it. {way_out}")
 
 
 class BatchedModel(WrapperModel):
@@ -99,6 +100,8 @@ class BatchedModel(WrapperModel):
                 final: Exception = SourceError(str(error))  # It is not about this row.
             elif status >= 500:
                 final = RowAlwaysFails(str(error))
+            elif (await _miss(scope, step, batch_id, error)).try_number < scope.journal.head.try_number:
+                return None  # An earlier try failed on this refusal, and its cause may have been mended since.
             else:
                 raise
         await _count_miss(scope, step, batch_id, final)
@@ -113,13 +116,18 @@ def _id_of(scope: Scope, step: Entry) -> str:
     return digest(log.head.id, scope.path, step.step, terms, askings, length=32)
 
 
-async def _count_miss(scope: Scope, step: Entry, batch_id: str, final: Exception) -> None:
-    """Record that a batch did not answer a request, and raise `final` if this try has sent it often enough."""
-    prefix = f"unanswered:{step.turn}:"
-    if not scope.find(prefix + batch_id):
-        shown = {"Error": str(final)[:200]}
-        entry = scope.entry("operation", prefix + batch_id, f"a batch for {step.label}", ok=False, shown=shown)
+async def _miss(scope: Scope, step: Entry, batch_id: str, error: Exception) -> Entry:
+    """Return the record that a batch did not answer a request, which the first to see that makes."""
+    if (entry := scope.find(name := f"{_UNANSWERED}:{step.turn}:{batch_id}")) is None:
+        entry = scope.entry("operation", name, f"a batch for {step.label}", ok=False, shown={"Error": str(error)[:200]})
         await scope.journal.append(entry)
+    return entry
+
+
+async def _count_miss(scope: Scope, step: Entry, batch_id: str, final: Exception) -> None:
+    """Record a miss, and raise `final` if this try has sent the request often enough."""
+    await _miss(scope, step, batch_id, final)
+    prefix = f"{_UNANSWERED}:{step.turn}:"
     this_try = scope.journal.head.try_number
     misses = sum(entry.step.startswith(prefix) and entry.try_number == this_try for entry in scope.own_steps())
     if misses >= MOST_BATCHES_PER_REQUEST:

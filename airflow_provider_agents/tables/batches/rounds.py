@@ -13,7 +13,8 @@ from pydantic_ai.exceptions import ModelRateLimitError
 from pydantic_ai.models import Model
 from pydantic_ai.models.batch import Batch, BatchRequest, BatchResult, EncodedBatchRequest
 
-from airflow_provider_agents.errors import RunStopped, SourceError, Suspend
+from airflow_provider_agents.compat.batch_files import whole_lines
+from airflow_provider_agents.errors import AgentConfigError, RunStopped, SourceError, Suspend
 from airflow_provider_agents.hooks.llm_model import seconds_to_wait
 from airflow_provider_agents.journal.entries import ROOT_AGENT, Entry, Usage, seal, unseal
 from airflow_provider_agents.journal.replies import with_price
@@ -207,6 +208,11 @@ class BatchRounds:
                 await self._save()
                 if records.open and isinstance(error, ModelRateLimitError):
                     self._wait()  # The provider's queue is full, until the batches before this one have ended.
+                if getattr(error, "status_code", 0) in (404, 405):
+                    raise AgentConfigError(
+                        f"the server of connection {self._connection[0]!r} has no batch API, or none for this model "
+                        f"({error}). Check its host and its model, or drop batch=True."
+                    ) from error
                 raise
             self._log.warning("A batch got no clear reply, so it is looked for before it is sent again: %s", error)
             self._wait()
@@ -255,7 +261,8 @@ class BatchRounds:
 async def _results_of(model: Model, batch: Batch) -> tuple[list[BatchResult], str]:
     """Return the results of a batch that has ended, and what to say of a request that has none."""
     try:
-        return await model.batch_results(batch), "The batch ended without a result for it."
+        with whole_lines(model):
+            return await model.batch_results(batch), "The batch ended without a result for it."
     except ModelHTTPError as error:
         # The first is how Gemini says that a whole batch expired or failed. Results are kept for about a month.
         if type(error).__name__ != "BatchJobError" and error.status_code not in (404, 410):
