@@ -16,7 +16,8 @@ from airflow.providers.agents import LocalSandboxBackend, SandboxSpec, SQLToolse
 from airflow_provider_agents.testing import ScriptedModel, call, run_task
 from tests.benchmarks.table import against, medians, row
 from tests.support.agents import agent, sandbox
-from tests.support.wheels import Wheels, only_from
+from tests.support.airflow import ROOT
+from tests.support.wheels import only_from
 
 ROWS = 1_000_000
 
@@ -75,10 +76,7 @@ def write_parquet(cursor, folder):
 
 
 def second_start(folder):
-    """The packages are mounted, so their size does not matter."""
-    (wheels := folder / "wheels").mkdir()
-    Wheels(wheels).add("kit")
-    os.environ |= only_from(wheels) | {"AIRFLOW__AGENTS__PACKAGES_PATH": str(folder / "packages")}
+    os.environ |= only_from(ROOT / ".local/wheels") | {"AIRFLOW__AGENTS__PACKAGES_PATH": str(folder / "packages")}
     backend = LocalSandboxBackend(root=folder)
 
     async def start(*packages):
@@ -87,7 +85,8 @@ def second_start(folder):
         await backend.destroy("box")
 
     with asyncio.Runner() as loop:
-        ours, bare = medians(lambda: loop.run(start("kit")), lambda: loop.run(start()), rounds=30)
+        loop.run(start("pandas", "matplotlib"))
+        ours, bare = medians(lambda: loop.run(start("pandas", "matplotlib")), lambda: loop.run(start()), rounds=30)
     return row(
         "A second sandbox with the same packages, to one with none", ours / bare, "x", detail=against(ours, bare)
     )

@@ -106,6 +106,8 @@ class Server(ThreadingHTTPServer):
         self.files, self.jobs, self.bought, self.live = {}, {}, Counter(), []
         self.holds, self.lists, self.polls = False, True, 0
         """Whether batches stay in progress, whether they may be listed, and how often one was asked after."""
+        self.failed = set()
+        """The ids of OpenAI's batches that fail as a whole, since its queue is full."""
         self.outcome = lambda prompt: None
         """Gives "expired" or an HTTP status in place of a reply."""
         self.on = lambda moment: None
@@ -136,6 +138,8 @@ class Server(ThreadingHTTPServer):
         if job.provider == "openai":
             ending = "expired" if any("error" in result for result in job.results) else "completed"
             state = {"status": ending, "output_file_id": job.id} if is_over else {"status": "in_progress"}
+            if job.id in self.failed:
+                state = {"status": "failed", "errors": {"data": [{"code": "token_limit_exceeded", "message": "full"}]}}
             counts = {"total": job.size, "completed": 0, "failed": 0}
             return {
                 "id": job.id,

@@ -38,7 +38,8 @@ def provider():
 def server(request, provider, monkeypatch, storage):
     skip_if_quick(request)
     LOOKED_UP.clear()
-    monkeypatch.setattr("airflow_provider_agents.tables.batches.rounds.SHORTEST_WAIT", timedelta())
+    for wait in ("SHORTEST_WAIT", "LISTING_LAG"):
+        monkeypatch.setattr(f"airflow_provider_agents.tables.batches.rounds.{wait}", timedelta())
     with batch_api.serving() as server:
         monkeypatch.setenv("AIRFLOW_CONN_LLM", server.connection(provider))
         yield server
@@ -158,11 +159,34 @@ def test_expired_and_failed_items_go_in_the_next_batch_and_a_refused_one_does_no
     assert results(lite) == ["fine:None", "late:None", "shaky:None", None, None]
 
 
-def test_a_retry_asks_again_for_a_refused_item_and_for_no_other(server, lite):
-    once = {"é": 400}
+def test_one_retry_asks_again_for_every_refused_item_and_for_no_other(server, lite):
+    notes(lite, bodies := [f"n{n}" for n in range(60)])
+    once = dict.fromkeys(bodies[1::2], 400)
     server.outcome = lambda prompt: once.pop(prompt, None)
-    assert (run_task(batched(retries=1)).tries, server.sizes) == (2, [3, 1])
-    assert (results(lite), set(server.bought.values())) == (["a:None", "é:None", "c:None"], {1})
+    assert (run_task(batched(retries=1, concurrency=2)).tries, server.sizes) == (2, [60, 30])
+    assert (results(lite), set(server.bought.values())) == ([f"{body}:None" for body in bodies], {1})
+
+
+def test_a_batch_that_fails_as_a_whole_is_no_rows_error(server, lite):
+    once = {"c": "expired"}
+    server.outcome = lambda prompt: once.pop(prompt, None)
+    server.failed = {"b1"}
+    assert (run_task(batched(on_row_error="record")).output["errors"], server.sizes) == (0, [3, 1, 1])
+    server.failed = {"b3", "b4", "b5"}
+    with pytest.raises(ConnectionError, match=r"3 batches gave no reply.*token_limit_exceeded"):
+        run_task(batched(on_row_error="record"))
+
+
+def test_a_batch_that_is_slow_to_be_listed_is_not_bought_again(server, lite, monkeypatch):
+    monkeypatch.setattr("airflow_provider_agents.tables.batches.rounds.LISTING_LAG", timedelta(minutes=1))
+    faults = iter([500])
+    server.on = lambda moment: next(faults, None) if moment == "after" else None
+    instance = deferred(Instance(batched()))
+    unlisted = server.jobs.pop("b0")
+    deferred(instance, resumed=True)
+    assert server.jobs == {}
+    server.jobs["b0"] = unlisted
+    assert (to_the_end(instance).output["rows"], server.sizes) == (3, [3])
 
 
 def test_items_that_always_expire_fail_the_try_and_are_no_rows_error(server, lite):

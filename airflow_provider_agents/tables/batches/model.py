@@ -22,7 +22,6 @@ from airflow_provider_agents.tables.blame import RowAlwaysFails
 from airflow_provider_agents.tables.estimates import Estimator, RequestSize
 
 MOST_BATCHES_PER_REQUEST = 3
-_UNANSWERED = "unanswered"
 
 
 def require_batch_api(model: Model) -> None:
@@ -45,6 +44,8 @@ class BatchedModel(WrapperModel):
         self.outbox: Tray[tuple[EncodedBatchRequest, RequestSize]] = Tray()
         self.inbox: Tray[tuple[str, BatchResult]] = Tray()
         """Each result, with the id of its batch."""
+        self.read_before: set[str] = set()
+        """The ids of the batches whose results an earlier try had."""
         self.has_delivered = False
         self.lost_batch: tuple[str, str] | None = None
         """The id and the error of a batch that did not give a result for each request."""
@@ -96,16 +97,23 @@ class BatchedModel(WrapperModel):
             return self.wrapped.batch_decode(result, request)
         except ModelAPIError as error:
             status = getattr(error, "status_code", 0)
-            if result.status != "errored" or isinstance(error, ModelRateLimitError) or status in (408, 499, 504):
+            is_passing = isinstance(error, ModelRateLimitError) or status in (408, 499, 504)
+            if result.status != "errored" or is_passing or _failed_as_a_whole(error):
                 final: Exception = SourceError(str(error))  # It is not about this row.
             elif status >= 500:
                 final = RowAlwaysFails(str(error))
-            elif (await _miss(scope, step, batch_id, error)).try_number < scope.journal.head.try_number:
-                return None  # An earlier try failed on this refusal, and its cause may have been mended since.
+            elif batch_id in self.read_before:
+                return None  # What an earlier try was refused for may have been mended since.
             else:
                 raise
         await _count_miss(scope, step, batch_id, final)
         return None
+
+
+def _failed_as_a_whole(error: ModelAPIError) -> bool:
+    """pydantic-ai gives each request of such a batch of OpenAI's a 400, even when it was the queue that was full."""
+    body = getattr(error, "body", None)
+    return isinstance(body, dict) and "errors" in body
 
 
 def _id_of(scope: Scope, step: Entry) -> str:
@@ -116,18 +124,13 @@ def _id_of(scope: Scope, step: Entry) -> str:
     return digest(log.head.id, scope.path, step.step, terms, askings, length=32)
 
 
-async def _miss(scope: Scope, step: Entry, batch_id: str, error: Exception) -> Entry:
-    """Return the record that a batch did not answer a request, which the first to see that makes."""
-    if (entry := scope.find(name := f"{_UNANSWERED}:{step.turn}:{batch_id}")) is None:
-        entry = scope.entry("operation", name, f"a batch for {step.label}", ok=False, shown={"Error": str(error)[:200]})
-        await scope.journal.append(entry)
-    return entry
-
-
 async def _count_miss(scope: Scope, step: Entry, batch_id: str, final: Exception) -> None:
-    """Record a miss, and raise `final` if this try has sent the request often enough."""
-    await _miss(scope, step, batch_id, final)
-    prefix = f"{_UNANSWERED}:{step.turn}:"
+    """Record that a batch did not answer a request, and raise `final` if this try has sent it often enough."""
+    prefix = f"unanswered:{step.turn}:"
+    if not scope.find(prefix + batch_id):
+        shown = {"Error": str(final)[:200]}
+        entry = scope.entry("operation", prefix + batch_id, f"a batch for {step.label}", ok=False, shown=shown)
+        await scope.journal.append(entry)
     this_try = scope.journal.head.try_number
     misses = sum(entry.step.startswith(prefix) and entry.try_number == this_try for entry in scope.own_steps())
     if misses >= MOST_BATCHES_PER_REQUEST:

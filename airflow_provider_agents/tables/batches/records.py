@@ -31,6 +31,8 @@ class Submission(BaseModel, defer_build=True):
     at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     batch: Batch | None = None
     """None until the provider's reply is recorded."""
+    read_by: int | None = None
+    """The try that first had its results."""
     stopped_at: int | None = None
     """The task's `max_tries` when it stopped because the provider could not say whether it has this batch."""
 

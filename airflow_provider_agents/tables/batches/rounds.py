@@ -26,6 +26,8 @@ from airflow_provider_agents.tables.budget import TableBudget
 from airflow_provider_agents.tables.journal import TableJournal
 
 SHORTEST_WAIT = timedelta(seconds=5)
+LISTING_LAG = timedelta(minutes=5)
+"""How long a provider may take to list a batch that it has accepted."""
 _LONGEST_WAIT = timedelta(minutes=10)
 _MOST_LOST = 3
 _BYTES_TAKEN_PER_SECOND = 2**20
@@ -119,6 +121,11 @@ class BatchRounds:
                 self._model.inbox.put(result.custom_id, (submission.batch.id, result))
             if len(results) < submission.count:
                 self._model.lost_batch = submission.batch.id, why_none
+            if submission.read_by is None:
+                submission.read_by = self._journal.attempt.try_number
+                await self._save()
+            elif submission.read_by < self._journal.attempt.try_number:
+                self._model.read_before.add(submission.batch.id)
 
     async def _find(self, model: Model, lost: Submission) -> bool:
         """Settle whether the provider has a batch whose id was lost, and return whether that could be done yet."""
@@ -144,7 +151,7 @@ class BatchRounds:
             self._log.warning(text, " or ".join(undecided))
             return False
         # The provider may still be reading what a dead process sent.
-        if datetime.now(UTC) < lost.at + SHORTEST_WAIT + timedelta(seconds=lost.size / _BYTES_TAKEN_PER_SECOND):
+        if datetime.now(UTC) < lost.at + LISTING_LAG + timedelta(seconds=lost.size / _BYTES_TAKEN_PER_SECOND):
             return False
         self._log.warning("A batch of %d requests did not reach the provider, so they go in the next.", lost.count)
         records.open.remove(lost)
@@ -171,7 +178,8 @@ class BatchRounds:
             if not reserved.requests:
                 self._budget.require_room(model.estimator.likely(size))
             elif limit := self._budget.exceeded_by(reserved + model.estimator.at_most(size)):
-                self._log.info("Only %d requests go in this round, to keep within the %s.", reserved.requests, limit)
+                text = "This round stops at %d requests, to keep within the %s. With max_tokens set, more may fit."
+                self._log.info(text, reserved.requests, limit)
                 break
             reserved += model.estimator.at_most(size)
             group = request.group
