@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import tempfile
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from airflow_provider_agents.databases import patiently
 from airflow_provider_agents.errors import Suspend
+from airflow_provider_agents.garbage import rarer_collections
 from airflow_provider_agents.hitl.coordinator import HITLCoordinator
 from airflow_provider_agents.hooks.pace import Pace
 from airflow_provider_agents.journal.entries import Entry
@@ -46,17 +45,6 @@ async def run_table(spec: RunSpec, table: TableSpec, journal: TableJournal, logg
     with task_services(spec, journal, logger, budget) as services:
         async with AsyncExitStack() as stack:
             return await _TableTask(spec, table, journal, logger, services, budget, stack).run()
-
-
-@contextmanager
-def _rarer_collections() -> Iterator[None]:
-    """At Python's usual threshold, looking for garbage among Airflow's objects is a third of a row's CPU."""
-    usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], 20_000), *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 class _TableTask:
@@ -99,7 +87,7 @@ class _TableTask:
             await self._rounds.collect()
         await asyncio.to_thread(self._read_source)
         if self._spool.count and isinstance(self._spool[0].prompt, str):  # The garbage of files must not linger.
-            self._stack.enter_context(_rarer_collections())
+            self._stack.enter_context(rarer_collections())
         terms = self._terms()
         recorded = journal.result_of_erased_steps()
         if recorded and not differences(recorded.fingerprint, terms):

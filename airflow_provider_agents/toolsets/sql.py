@@ -18,6 +18,7 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from airflow_provider_agents.databases import connect
 from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.garbage import rarer_collections
 from airflow_provider_agents.journal.tool_step import about_to_write
 from airflow_provider_agents.moving import explains_lacking
 from airflow_provider_agents.sandbox import delivery
@@ -194,7 +195,8 @@ class SQLToolset(DataToolset):
             columns = [column[0] for column in described]
             if twins := [name for name, times in Counter(columns).items() if times > 1]:
                 raise CannotSave(f"Two columns are named {twins[0]!r}. Give each a name of its own with AS.")
-            write(columns, batches(), file, self._max_saved_bytes)
+            with rarer_collections():
+                write(columns, batches(), file, self._max_saved_bytes)
         except CannotSave as refusal:
             return refusal
         shown = self._shown(described, iter(first))

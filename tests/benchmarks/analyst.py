@@ -54,7 +54,7 @@ def saving(folder, suffix):
     for rows in (1, ROWS):
         save(rows)
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-    return *medians(save, write_directly, rounds=3), peaks[1] - peaks[0]
+    return *medians(save, write_directly, rounds=7), peaks[1] - peaks[0]
 
 
 def write_csv(cursor, folder):
