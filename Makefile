@@ -3,7 +3,7 @@ PYTHON ?= python3
 SUFFIX := $(if $(NEXT),-next)
 VENV := .venv$(SUFFIX)
 # code-mode pins one pydantic-ai, so it stays out of the environment that has the newest.
-NEXT_PARTS := --group test $(addprefix --extra ,a2a anthropic bedrock docker files google mcp modal sql)
+NEXT_PARTS := --group test $(addprefix --extra ,a2a anthropic bedrock docker evals files google mcp modal sql)
 ALL_PARTS := --group test --group lint --group chaos --group mutants --all-extras
 DATABASE_PARTS := --group test --group databases --extra files --extra sql
 READY := $(VENV)/.ready

@@ -18,9 +18,18 @@ SECTIONS = {
     "Sandboxes": ("sandbox",),
     "Sub-agents": ("subagents", "hooks"),
     "Errors": ("errors",),
-    "Testing": ("testing",),
+    "Testing": ("testing", "recordings"),
 }
-WITH_MEMBERS = {"AgentPlan", "Resource", "SandboxBackend", "ScriptedModel", "SubagentSetup", "Turn"}
+WITH_MEMBERS = {
+    "AgentPlan",
+    "Recording",
+    "Resource",
+    "SandboxBackend",
+    "ScriptedModel",
+    "SubagentSetup",
+    "TaskRun",
+    "Turn",
+}
 """The classes whose methods users call or override."""
 INTRODUCTION = """# API reference
 

@@ -25,6 +25,7 @@ TOUCH_AIRFLOW = (
     "hooks",
     "operators",
     "oracle",
+    "recordings",
     "testing",
     "validation",
     "journal/test_conformance.py",

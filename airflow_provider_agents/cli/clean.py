@@ -35,6 +35,7 @@ _KEPT_UNUSED = timedelta(days=30).total_seconds()
 @suppress_logs_and_warning
 @action_cli  # type: ignore[untyped-decorator]
 def clean(args: Namespace) -> None:
+    database.use_stored_connections()
     found = failed = 0
     for find in (_sandboxes, _checkpoints, _batches, _reused_results):
         for what, remove in find():

@@ -1,8 +1,32 @@
 """The commands' arguments. Every `airflow` command loads this, so the commands themselves load lazily."""
 
+import re
+from argparse import ArgumentTypeError
+from datetime import date
+from decimal import Decimal
 from typing import Any
 
 from airflow.cli.cli_config import ARG_OUTPUT, ARG_VERBOSE, ActionCommand, Arg, GroupCommand, lazy_load_command
+
+
+def _day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is no day. Write it as 2026-01-31.") from None
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise ArgumentTypeError(f"{text!r} is no whole number above zero.")
+    return int(text)
+
+
+def _dollars(text: str) -> Decimal:
+    if not re.fullmatch(r"\d*\.?\d+", text):
+        raise ArgumentTypeError(f"{text!r} is no amount of dollars. Write it as 0.50.")
+    return Decimal(text)
+
 
 _ANSWER = (
     Arg(("code",), help="The question's code, from the task log or `airflow agents pending`"),
@@ -16,12 +40,32 @@ _ANSWER = (
 )
 _RUN = (Arg(("dag_id",), help="The Dag"), Arg(("run_id",), help="Its run"))
 _MAP_INDEX = Arg(("--map-index",), type=int, default=-1, help="The instance of a mapped task")
+_FORMAT = Arg(("-o", "--output"), choices=("text", "json"), default="text", help="The format")
 _RESET = (*_RUN, Arg(("task_id",), help="The task"), _MAP_INDEX)
 _SHOW = (
     *_RUN,
     Arg(("task_id",), nargs="?", help="The task. Without it, the run's cost is totalled by task"),
     _MAP_INDEX,
-    Arg(("-o", "--output"), choices=("text", "json"), default="text", help="The format"),
+    _FORMAT,
+)
+_COST = (
+    Arg(("--dag",), metavar="ID", help="Count only this Dag"),
+    Arg(("--since",), metavar="DATE", type=_day, help="Count from this day on, in UTC, such as 2026-01-31"),
+    Arg(("--by",), choices=("dag", "task", "model", "day"), default="dag", help="What each line totals"),
+    _FORMAT,
+)
+_EXPORT = (*_RESET, Arg(("--to",), metavar="FILE", required=True, help="The JSON file to write"))
+_COMPARE = (
+    _RUN[0],
+    Arg(("task_id",), help="The task"),
+    Arg(("--last",), metavar="N", type=_count, default=10, help="How many of its latest runs to take"),
+    Arg(("--rows",), metavar="N", type=_count, default=100, help="Of a table task, the most rows to take"),
+    Arg(("--model",), metavar="MODEL", help="A model in place of the task's, such as openai-chat:gpt-4o-mini"),
+    Arg(("--llm-conn-id",), metavar="ID", help="A connection in place of the task's"),
+    Arg(("--budget",), metavar="DOLLARS", type=_dollars, help="Stop before the cost would pass this"),
+    Arg(("--dry-run",), action="store_true", help="State the likely cost, and ask no model"),
+    Arg(("--dataset",), metavar="FILE", help="Write the cases as a pydantic-evals dataset, and ask no model"),
+    _FORMAT,
 )
 _DRY_RUN = Arg(("--dry-run",), action="store_true", help="List what would be removed, and remove nothing")
 
@@ -31,6 +75,9 @@ def get_commands() -> list[Any]:
         ("pending", "questions", "List the questions that agent tasks are waiting on", (ARG_OUTPUT,)),
         ("answer", "questions", "Answer one question", _ANSWER),
         ("show", "show", "Print what an agent task did and cost", _SHOW),
+        ("cost", "cost", "Total what agent tasks used, and what they saved", _COST),
+        ("export", "export", "Write a run as a recording, for a test to replay", _EXPORT),
+        ("compare", "compare", "Run today's Dag or another model over past runs, with no side effect", _COMPARE),
         ("reset", "reset", "Make an agent task's next try start afresh", _RESET),
         ("clean", "clean", "Remove the sandboxes and checkpoints that tasks left behind", (_DRY_RUN,)),
     ]

@@ -20,6 +20,7 @@ def reset(args: Namespace) -> None:
         raise SystemExit("There is no such task instance. Check the ids, and give --map-index for a mapped task.")
     if ti.state in ("running", "restarting"):
         raise SystemExit(f"{address.title(ti)} is running. Wait until it ends, or mark it as failed first.")
+    database.use_stored_connections()
     for report in asyncio.run(cancel_open_batches(database.StoredState(ti))):
         print(report)
     if not mark_reset(database.StoredState(ti)):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from datetime import UTC, datetime
+import os
+from collections.abc import Callable, Iterator
+from datetime import UTC, date, datetime, time, timedelta
+from types import SimpleNamespace
 from typing import Any
 
 from airflow.models.hitl import HITLDetail
@@ -21,6 +23,8 @@ from sqlalchemy import select
 
 from airflow_provider_agents import address
 
+_VALUES_PER_READ = 1000
+_LONGEST_TRY = timedelta(days=7)
 _TIMEOUT = {"error": "The response timeout has passed.", "error_type": "timeout"}
 
 
@@ -34,7 +38,7 @@ class StoredState:
         self._scope = TaskScope(**self._ids)
 
     def get(self, key: str) -> Any:
-        return self._decoded(get_state_backend().get(self._scope, key))
+        return _decoded(get_state_backend().get(self._scope, key))
 
     def many(self, keys: list[str]) -> Iterator[Any]:
         """Read several keys in one query. A backend offers one at a time, and a long run has a thousand."""
@@ -44,20 +48,21 @@ class StoredState:
         with create_session() as session:
             query = select(rows.key, rows.value).filter_by(**self._ids).where(rows.key.in_(keys))
             found = {row.key: row.value for row in session.execute(query)}
-        return (self._decoded(found.get(key)) for key in keys)
-
-    def _decoded(self, text: str | None) -> Any:
-        value = None if text is None else json.loads(text)
-        if isinstance(value, dict) and (backend := _get_worker_state_store_backend()):
-            ref = _unwrap_external_ref(value)
-            return backend.deserialize_task_state_store_from_ref(ref) if ref else value
-        return value
+        return (_decoded(found.get(key)) for key in keys)
 
     def set(self, key: str, value: Any) -> None:
         get_state_backend().set(self._scope, key, json.dumps(value))
 
     def delete(self, key: str) -> None:
         get_state_backend().delete(self._scope, key)
+
+
+def _decoded(text: str | None) -> Any:
+    value = None if text is None else json.loads(text)
+    if isinstance(value, dict) and (backend := _get_worker_state_store_backend()):
+        ref = _unwrap_external_ref(value)
+        return backend.deserialize_task_state_store_from_ref(ref) if ref else value
+    return value
 
 
 def task_instances(**having: Any) -> list[TaskInstance]:
@@ -87,6 +92,85 @@ def tasks_with(key: str, **having: Any) -> Iterator[TaskInstance]:
         tasks = session.execute(select(*columns).where(TaskStateStoreModel.key == key).distinct()).all()
     for task in tasks:
         yield from task_instances(**task._asdict(), **having)
+
+
+def values_of(
+    key: str, *, dag_id: str | None, since: date | None, may_read: Callable[[str], bool]
+) -> Iterator[tuple[Any, Any]]:
+    """Yield the value of this key in each task instance's state, after an object with the instance's ids.
+
+    :param since: Pass over values that were last written long before this day.
+    """
+    having = {"dag_id": dag_id} if dag_id else {}
+    if type(get_state_backend()) is not MetastoreBackend:
+        stored = ((ti, StoredState(ti).get(key)) for ti in task_instances(**having) if may_read(ti.dag_id))
+        yield from ((ti, value) for ti, value in stored if value is not None)
+        return
+    rows = TaskStateStoreModel
+    place = [rows.region_id, rows.region_index] if hasattr(rows, "region_id") else [rows.map_index]
+    query = select(rows.dag_id, rows.run_id, rows.task_id, *place, rows.updated_at, rows.value, rows.id)
+    query = query.filter_by(key=key, **having).order_by(rows.id).limit(_VALUES_PER_READ)
+    if since:
+        query = query.where(rows.updated_at >= datetime.combine(since, time.min, UTC) - _LONGEST_TRY)
+    last = -1
+    while True:
+        with create_session() as session:
+            found = session.execute(query.where(rows.id > last)).all()
+        if not found:
+            return
+        last = found[-1].id
+        for row in found:
+            if may_read(row.dag_id):
+                ids = {name: value for name, value in row._asdict().items() if name != "value"}
+                yield SimpleNamespace(**{"map_index": ids.get("region_index"), **ids}), _decoded(row.value)
+
+
+def last_ended(dag_id: str, task_id: str, count: int) -> list[TaskInstance]:
+    query = select(TaskInstance).filter_by(dag_id=dag_id, task_id=task_id)
+    query = query.where(TaskInstance.state.in_(("success", "failed")), TaskInstance.start_date.is_not(None))
+    with create_session() as session:
+        return list(session.scalars(query.order_by(TaskInstance.start_date.desc()).limit(count)).unique())
+
+
+def inputs_of(ti: TaskInstance) -> tuple[Any, list[dict[str, Any]]]:
+    """Return a task instance's Dag run, and the XComs of all the tasks upstream of it, as they are stored."""
+    from airflow.models.dagbag import DBDagBag
+    from airflow.models.dagrun import DagRun
+    from airflow.models.xcom import XComModel
+    from airflow.sdk import serde
+    from airflow.sdk.bases.xcom import BaseXCom
+    from airflow.sdk.execution_time.xcom import XCom
+
+    def stored(row: Any) -> Any:
+        return row.value if XCom is BaseXCom else serde.serialize(XCom.deserialize_value(row))
+
+    with create_session() as session:
+        run = session.scalars(select(DagRun).filter_by(dag_id=ti.dag_id, run_id=ti.run_id)).unique().one()
+        dag = DBDagBag().get_dag_for_run(run, session=session)
+        has_task = dag is not None and ti.task_id in dag.task_dict
+        upstream = dag.get_task(ti.task_id).get_flat_relative_ids(upstream=True) if dag and has_task else set()
+        query = XComModel.get_many(run_id=ti.run_id, dag_ids=ti.dag_id, task_ids=upstream)
+        rows: list[Any] = list(session.scalars(query)) if upstream else []
+        rows = [row for row in rows if not row.key.startswith("_link_")]
+        found = {(row.task_id, row.key, row.map_index): stored(row) for row in rows}
+    returned = {task_id for task_id, key, _ in found if key == BaseXCom.XCOM_RETURN_KEY}
+    found |= {(task_id, BaseXCom.XCOM_RETURN_KEY, -1): None for task_id in upstream - returned}
+    return run, [dict(zip(("task_id", "key", "map_index"), at, strict=True), value=found[at]) for at in sorted(found)]
+
+
+def task_of_today(dag_id: str, task_id: str) -> Any:
+    """Parse the Dag's file as it is now."""
+    from airflow.models.dag import DagModel
+    from airflow.utils.cli import get_bagged_dag
+
+    with create_session() as session:
+        bundle = session.scalar(select(DagModel.bundle_name).filter_by(dag_id=dag_id))
+    return get_bagged_dag([bundle] if bundle else None, dag_id).get_task(task_id)
+
+
+def use_stored_connections() -> None:
+    """Let hooks read the connections in this database, which a command's process otherwise does not."""
+    os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
 
 
 def state_of(ti: Any) -> str | None:

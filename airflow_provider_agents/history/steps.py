@@ -53,7 +53,7 @@ class Step(BaseModel):
 
 
 def text_of(value: Any, limit: int = MOST_CHARS) -> str:
-    value = _readable(value)
+    value = readable(value)
     return visible(clip(value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False), limit))
 
 
@@ -165,7 +165,7 @@ def nested(steps: Iterable[tuple[Entry, Step]]) -> list[Step]:
     return [step for _, step in sorted(keyed, key=lambda pair: pair[0])]
 
 
-def _readable(value: Any) -> Any:
+def readable(value: Any) -> Any:
     """Strip the wrapping that the journal and XCom put round values."""
     match value:
         case {"$": "bytes", "data": str(data)}:
@@ -176,9 +176,9 @@ def _readable(value: Any) -> Any:
             "__classname__": _,
             "__data__": inner,
         }:
-            return _readable(inner)
+            return readable(inner)
         case dict():
-            return {key: _readable(item) for key, item in value.items()}
+            return {key: readable(item) for key, item in value.items()}
         case list():
-            return [_readable(item) for item in value]
+            return [readable(item) for item in value]
     return value

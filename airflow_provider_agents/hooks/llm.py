@@ -95,7 +95,8 @@ class AgentsLLMHook(BaseHook):
             raise
         except (ImportError, ValueError, UserError) as error:
             raise AgentConfigError(f"connection {conn_id!r} cannot give the model {name!r}: {error}") from error
-        return ConnectionModel(model, extras, self.log)
+        prices = extras.prices.get(name) or extras.prices.get(model.model_name)
+        return ConnectionModel(model, extras, self.log, prices)
 
 
 def _names_provider(model: str) -> bool:

@@ -11,6 +11,7 @@ from airflow.sdk.log import mask_secret
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
 
 from airflow_provider_agents.errors import AgentConfigError, summarize_error
+from airflow_provider_agents.hooks.prices import Prices
 
 SECRET_NAME = re.compile("key|secret|token|password|credential|service_account|auth|cookie", re.IGNORECASE)
 
@@ -45,6 +46,8 @@ class Extras(BaseModel):
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """Seconds for each attempt at a request."""
     default_headers: Annotated[dict[_HeaderName, _HeaderValue], BeforeValidator(from_json), Field(repr=False)] = {}
+    prices: Annotated[dict[str, Prices], BeforeValidator(from_json)] = {}
+    """By model, with or without its provider."""
 
     @classmethod
     def of(cls, connection: Connection) -> Extras:

@@ -14,11 +14,13 @@ from typing import Any, TypeVar, cast
 from pydantic_ai import ModelAPIError, ModelHTTPError, ModelMessage, ModelResponse, ModelSettings, RunContext
 from pydantic_ai.exceptions import ModelConnectionError, ModelRateLimitError, ModelServerError, ModelUnavailableError
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.batch import BatchRequest, BatchResult
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.usage import RequestUsage
 
 from airflow_provider_agents.hooks.llm_extras import Extras
 from airflow_provider_agents.hooks.pace import Backoff
+from airflow_provider_agents.hooks.prices import Prices
 
 T = TypeVar("T")
 
@@ -29,14 +31,15 @@ _TRANSIENT = (ModelRateLimitError, ModelUnavailableError, ModelServerError, Mode
 
 
 class ConnectionModel(WrapperModel):
-    """A model with its connection's headers, timeout and retries.
+    """A model with its connection's headers, timeout, retries and prices.
 
     The SDKs' own retries are off, since each has other rules, and some ignore `Retry-After`. pydantic-ai's
     `RetryOnModelErrors` has one count for a whole chain of fallbacks, where each connection has its own.
     """
 
-    def __init__(self, wrapped: Model, extras: Extras, log: Any) -> None:
+    def __init__(self, wrapped: Model, extras: Extras, log: Any, prices: Prices | None = None) -> None:
         super().__init__(wrapped)
+        self.stated_prices = prices
         self.fallback_note = ""
         """What to log when a request has failed for good."""
         self.backoff: Backoff | None = None
@@ -52,7 +55,14 @@ class ConnectionModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         send = functools.partial(self.wrapped.request, messages)
-        return await self._with_retries(lambda settings: send(settings, model_request_parameters), model_settings)
+        response = await self._with_retries(lambda settings: send(settings, model_request_parameters), model_settings)
+        self._price(response.usage)
+        return response
+
+    def batch_decode(self, result: BatchResult, request: BatchRequest) -> ModelResponse:
+        response = self.wrapped.batch_decode(result, request)
+        self._price(response.usage, in_a_batch=True)
+        return response
 
     @asynccontextmanager
     async def request_stream(
@@ -68,7 +78,8 @@ class ConnectionModel(WrapperModel):
                 stream = self.wrapped.request_stream(messages, settings, model_request_parameters, run_context)
                 return stack.enter_async_context(stream)
 
-            yield await self._with_retries(open_stream, model_settings)
+            yield (stream := await self._with_retries(open_stream, model_settings))
+            self._price(stream.usage)
 
     async def count_tokens(
         self,
@@ -86,7 +97,13 @@ class ConnectionModel(WrapperModel):
             context = dataclasses.replace(request_context, model_settings=settings)
             return self.wrapped.compact_messages(context, instructions=instructions)
 
-        return await self._with_retries(send, request_context.model_settings)
+        response = await self._with_retries(send, request_context.model_settings)
+        self._price(response.usage)
+        return response
+
+    def _price(self, usage: RequestUsage, *, in_a_batch: bool = False) -> None:
+        if self.stated_prices:
+            usage.cost = self.stated_prices.cost_of(usage, in_a_batch=in_a_batch)
 
     async def _with_retries(self, send: Callable[[ModelSettings], Awaitable[T]], given: ModelSettings | None) -> T:
         settings, most_retries = self._settings_for(given or {})

@@ -33,11 +33,12 @@ from pydantic_ai.durable_exec import (
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.toolsets import AbstractToolset
 
-from airflow_provider_agents.journal import recovery
+from airflow_provider_agents.journal import playback, recovery
 from airflow_provider_agents.journal.calls import Call, signature_of
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.journal.fingerprint import Fingerprinter, argument_digest, target_of
 from airflow_provider_agents.journal.replies import fill_reply, usage_of
+from airflow_provider_agents.journal.requests import Request
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.tool_step import ConfirmApproved, ToolStep, running_step
 from airflow_provider_agents.journal.toolset import RecordedToolset
@@ -165,9 +166,14 @@ class _Backend(JournalCallableOperationBackend[None]):
         scope = self.current_scope()
         _, messages, settings, parameters, ctx = cache_key
 
-        async def request(entry: Entry) -> dict[str, Any]:
-            return fill_reply(entry, await body(), messages)
+        sent = Request(messages, settings, parameters)
 
+        async def live(entry: Entry) -> dict[str, Any]:
+            details = fill_reply(entry, await body(), messages)
+            scope.journal.context.describer.describe(entry, sent, scope.journal.mask)
+            return details
+
+        request = player.model_work(scope, sent, ctx.model, live) if (player := playback.current()) else live
         await scope.record_other_usage(ctx.usage)
         if not scope.turn:
             targets = {target for tool in parameters.function_tools for target in target_of(tool).values()}

@@ -6,7 +6,7 @@ import base64
 import json
 import uuid
 import zlib
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import Any, Literal, Self, TypeVar
 
@@ -20,6 +20,7 @@ FORMAT = 2
 ROOT_AGENT = "root"
 FAILURE = "failure"
 """The step name of an entry that only shows people an error."""
+SAVINGS = ("replay", "reuse", "batches")
 RESET_COMMAND = "airflow agents reset DAG_ID RUN_ID TASK_ID"
 START_AFRESH = f"To run the task from the start, run `{RESET_COMMAND}` and clear it."
 _COMPRESS_ABOVE = 32_000
@@ -66,6 +67,37 @@ class Usage(BaseModel, frozen=True):
         return {**self.model_dump(), "cost": None if self.cost is None else float(self.cost)}
 
 
+class Charge(BaseModel):
+    """What one model was used for on one day, in UTC."""
+
+    day: date
+    model: str
+    usage: Usage = Usage()
+    unpriced: int = 0
+    """How many of the requests have no known price."""
+    saved: dict[str, Usage] = Field(default_factory=dict)
+    """What was not paid, by its cause among `SAVINGS`."""
+
+
+class Bill(BaseModel):
+    """A task instance's charges, over all its tries and clears."""
+
+    charges: list[Charge] = Field(default_factory=list)
+    counted: int = 0
+    """Entries with a lower index are in it."""
+    reused: Usage = Usage()
+    """How much of this run's saving by reuse is in it."""
+
+    def add(self, charge: Charge) -> None:
+        same = next((it for it in reversed(self.charges) if (it.day, it.model) == (charge.day, charge.model)), None)
+        if same is None:
+            self.charges.append(same := Charge(day=charge.day, model=charge.model))
+        same.usage += charge.usage
+        same.unpriced += charge.unpriced
+        for cause, usage in charge.saved.items():
+            same.saved[cause] = same.saved.get(cause, Usage()) + usage
+
+
 class Reference(BaseModel, defer_build=True):
     """What stands in the journal for data that is too large for it."""
 
@@ -92,6 +124,8 @@ class Entry(BaseModel):
     call_id: str | None = None
     fingerprint: dict[str, str] = Field(default_factory=dict)
     usage: Usage | None = None
+    discount: Decimal | None = None
+    """For a reply from a batch, how much less it cost than a live one."""
     seconds: float = 0
     data: Any = None
     reference: Reference | None = None
@@ -100,6 +134,8 @@ class Entry(BaseModel):
     """Whether parts of `data` only stand for Python objects, so that no other process can replay it."""
     shown: dict[str, str] = Field(default_factory=dict)
     """For people alone, and clipped: what went into the step, and the files that it changed."""
+    words: dict[str, Any] = Field(default_factory=dict)
+    """For recordings alone: parts of a request that no earlier step has, or the values of a row."""
     checkpoints: dict[str, tuple[str | None, str]] = Field(default_factory=dict)
     """The checkpoint before and after it, for each workspace that it used."""
     sessions: dict[str, str] = Field(default_factory=dict)
@@ -171,6 +207,7 @@ class Head(BaseModel):
     """What those runs used."""
     spent: Usage = Usage()
     """What this run had used when its last try ended."""
+    bill: Bill | None = None
     index_records: int = 0
     """How many records a table's index of rows may have."""
     mutated_deps: dict[str, str] = Field(default_factory=dict)

@@ -14,12 +14,14 @@ from airflow_provider_agents.journal.values import digest
 
 STANDS_FOR = "airflow_agents_stands_for"
 """Tool metadata that is hashed in place of the description."""
+SANDBOX_TAG = "airflow_agents_sandbox"
+"""Tool metadata that holds the token of the sandbox toolset that offers the tool."""
 TARGET = "airflow_agents_target"
 """Tool metadata: a hash of what the tool acts on, such as a connection, which neither it nor its arguments show."""
 DECLARATION = "declared"
 """The part of a fingerprint that is a hash of the tools as the Dag declares them."""
 # These change how a reply travels, never what it says.
-_TRANSPORT_SETTINGS = frozenset({"timeout", "extra_headers", "cache"})
+TRANSPORT_SETTINGS = frozenset({"timeout", "extra_headers", "cache"})
 
 
 class Fingerprinter:
@@ -43,7 +45,7 @@ class Fingerprinter:
         fresh = _fresh(messages)
         parts: dict[str, Any] = {
             "system prompt": [part.content for part in request.instruction_parts or ()],
-            "settings": sorted(item for item in (settings or {}).items() if item[0] not in _TRANSPORT_SETTINGS),
+            "settings": sorted(item for item in (settings or {}).items() if item[0] not in TRANSPORT_SETTINGS),
             "output type": (_shown(request.output_tools), request.output_object, request.allow_text_output),
             "prompt" if first else "tool results": _content(fresh),
             "history": _content(messages[: len(messages) - len(fresh)]) if first else len(messages),

@@ -8,8 +8,8 @@ import uuid
 from contextlib import suppress
 
 from airflow_provider_agents.errors import JournalDamaged, JournalError, RunStopped, Superseded, UnrecordableStep
-from airflow_provider_agents.journal import earlier
-from airflow_provider_agents.journal.entries import START_AFRESH, Entry, Head, Usage, seal, unseal
+from airflow_provider_agents.journal import billing, earlier
+from airflow_provider_agents.journal.entries import START_AFRESH, Bill, Entry, Head, Usage, seal, unseal
 from airflow_provider_agents.journal.log import LogContext, StepIndex, StepLog
 from airflow_provider_agents.journal.store import HEAD, PREFIX, StateStore, Store, step_key
 
@@ -34,6 +34,7 @@ class Journal(StepLog):
         stored = await self.store.get(HEAD, "the journal's head")
         if found := stored is not None:
             self.head = unseal(Head, stored, "its head")
+        billing.bill_of(self.head, billing.today())
         if attempt.resumed and not found:
             raise RunStopped(
                 "The task's journal was deleted or expired while it waited, so the answer has nothing to apply to. "
@@ -146,6 +147,8 @@ class Journal(StepLog):
             self.fail(error)
         if entry.usage:
             self.spent += entry.usage
+        for charge in billing.count(head, entry):
+            self.context.on_charge(charge)
 
     async def _close_gap(self, entry: Entry) -> None:
         """Leave no gap where a write failed: the step then counts as the one in flight."""
@@ -170,6 +173,7 @@ class Journal(StepLog):
             if (entry := await self._read(index)) is None:
                 await self._refuse_gap(index)
                 break
+            billing.count(head, entry)  # A killed try left some out.
             self._remember(entry)
             if index >= head.end:
                 head.end = index + 1
@@ -215,6 +219,7 @@ class Journal(StepLog):
             first_question=old.first_question,
             earlier=old.earlier,
             earlier_usage=old.earlier_usage + spent,
+            bill=old.bill and Bill(charges=old.bill.charges, counted=old.end),
             index_records=old.index_records,
         )
         self.steps = StepIndex()

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from typing import NoReturn, Protocol
 
 from airflow_provider_agents.errors import AgentConfigError, JournalError, RunStopped, UnrecordableStep
-from airflow_provider_agents.journal.entries import Entry, Head, Reference
+from airflow_provider_agents.journal import billing
+from airflow_provider_agents.journal.entries import Charge, Entry, Head, Reference
+from airflow_provider_agents.journal.requests import Describer
 from airflow_provider_agents.journal.stopping import BlockingCalls
 from airflow_provider_agents.journal.values import Mask, size_of
 
@@ -56,6 +58,9 @@ class LogContext:
     objects: Callable[[str], ObjectStore]
     """Returns the object store of the journal with this id."""
     blocking_calls: BlockingCalls = field(default_factory=BlockingCalls)
+    describer: Describer = field(default_factory=Describer)
+    on_charge: Callable[[Charge], None] = lambda charge: None
+    """Is told what each step used, once that is recorded."""
 
 
 class StepIndex:
@@ -139,6 +144,12 @@ class StepLog(ABC):
         """Whether this process may use a step that an earlier one recorded."""
         is_whole = not entry.has_placeholders and (entry.reference is None or entry.reference.name is not None)
         return is_whole and (self.attempt.durable or self.attempt.resumed)
+
+    def note_replayed(self, entries: Iterable[Entry]) -> None:
+        """Count what a retry has saved. After a wait, replay is only how the same try goes on."""
+        if not self.attempt.resumed:
+            for charge in billing.replayed(entry for entry in entries if entry.index < self.inherited):
+                billing.bill_of(self.head, charge.day).add(charge)
 
     def fail(self, error: Exception) -> NoReturn:
         """Raise `error`, and raise it again before the run goes on if a tool or a hook swallows it."""

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from pydantic_ai import ModelMessage, ModelResponse, UserPromptPart
+from pydantic_ai import ModelMessage, ModelResponse
 from pydantic_ai.durable_exec import JSON_CODEC
 
 from airflow_provider_agents.journal.entries import Entry, Usage
+from airflow_provider_agents.journal.requests import MOST_CHARS, prompt_text
 from airflow_provider_agents.journal.values import clip, without_zeros
 
 
@@ -27,8 +28,10 @@ def fill_reply(
     reply["usage"] = without_zeros(reply["usage"])
     for fields in (reply, *reply["parts"]):
         _drop_unset(fields)
-    if prompts := [part.content for part in messages[-1].parts if isinstance(part, UserPromptPart)]:
-        entry.shown = {"Prompt": clip("\n".join(map(_text, prompts)))}
+    if (prompt := prompt_text(messages)) is not None:
+        entry.shown = {"Prompt": clip(prompt)}
+        if entry.shown["Prompt"] != prompt and not entry.scope.startswith("/row:"):  # A row is made from its values.
+            entry.words["prompt"] = clip(prompt, MOST_CHARS)
     said = [part["content"] for part in reply["parts"] if part["part_kind"] == "text"]
     return {"text": "\n".join(said)} if said else {}
 
@@ -46,11 +49,6 @@ def with_price(response: ModelResponse) -> ModelResponse:
         with suppress(LookupError, ValueError):
             response.usage.cost = response.cost().total_price
     return response
-
-
-def _text(prompt: Any) -> str:
-    parts = [prompt] if isinstance(prompt, str) else prompt
-    return "\n".join(part if isinstance(part, str) else f"({type(part).__name__})" for part in parts)
 
 
 def _make_call_ids_unique(parts: list[dict[str, Any]]) -> None:

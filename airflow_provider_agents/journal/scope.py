@@ -14,6 +14,7 @@ from pydantic_ai import RunUsage
 from pydantic_ai.durable_exec import record_durable_unit
 
 from airflow_provider_agents.errors import RunStopped, Suspend
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.budget import Budget
 from airflow_provider_agents.journal.calls import Call, CallNamer
 from airflow_provider_agents.journal.entries import ROOT_AGENT, START_AFRESH, Entry, Usage
@@ -142,6 +143,7 @@ class Scope:
         """Return the recorded entry of this step, or else do the work and record it."""
         if recorded := self.find(step.step):
             self.observer.replayed(recorded)
+            self.journal.note_replayed([recorded])
             record_durable_unit(executed=False)
             self._accounted += recorded.usage or Usage()
             return recorded
@@ -194,6 +196,8 @@ class Scope:
         return step
 
     async def _run(self, step: Entry, work: Work) -> dict[str, Any]:
+        if step.kind != "model" and (player := playback.current()):
+            work = player.work_for(self)
         started = time.monotonic()
         token = running_request.set((self, step) if step.kind == "model" else None)
         try:

@@ -35,6 +35,7 @@ from airflow_provider_agents.journal.values import unchanged
 from airflow_provider_agents.moving import refuse_lacking
 from airflow_provider_agents.operators.failures import final_failure, reset_command
 from airflow_provider_agents.operators.link import AgentRunLink
+from airflow_provider_agents.operators.metrics import Metrics
 from airflow_provider_agents.operators.rendering import templates_in
 from airflow_provider_agents.operators.waiting import suspend_task
 from airflow_provider_agents.runtime.inputs import PinnedInputs
@@ -255,6 +256,7 @@ class BaseAgentOperator(BaseOperator):
             by_agent = journal.usage_by_agent()
             total = sum(by_agent.values(), Usage())
             logger.summary(total, time.monotonic() - started)
+            Metrics(ti).replayed(logger.replayed_steps)
             if self.do_xcom_push and not journal.store.is_superseded:
                 shares = {agent: usage.as_json() for agent, usage in by_agent.items()}
                 ti.xcom_push("usage", {**total.as_json(), "by_agent": shares})
@@ -270,7 +272,7 @@ class BaseAgentOperator(BaseOperator):
         )
         mask = InputMasker(known_secrets, self.log) if self.mask_secrets else unchanged
         objects = functools.partial(checkpoints.CheckpointStore, address.identity(ti), durable=self.durable)
-        return LogContext(attempt, mask, objects)
+        return LogContext(attempt, mask, objects, on_charge=Metrics(ti).charged)
 
 
 def _succeeded(has_checkpoints: bool, context: Context) -> None:

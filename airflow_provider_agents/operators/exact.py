@@ -67,6 +67,18 @@ def loads(text: str) -> Any:
     return _value(json.loads(text)["value"])
 
 
+def to_data(value: Any) -> Any:
+    """Return a value's node, or its text if it has no exact form."""
+    try:
+        return _node(bytes(value) if isinstance(value, memoryview) else value)
+    except TypeError:
+        return str(value)
+
+
+def from_data(node: Any) -> Any:
+    return _value(node)
+
+
 def readable(text: str) -> Any:
     """Return the exact form as plain JSON data, for people. It needs none of its classes."""
 

@@ -17,6 +17,7 @@ from airflow_provider_agents.compat.parsing import unwrap
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.hitl.questions import Reply
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.budget import DEFAULT_REQUESTS, read_limits
 from airflow_provider_agents.journal.values import Mask
 from airflow_provider_agents.operators import outputs
@@ -69,7 +70,7 @@ def build_spec(
         instrumentation=_instrumentation(),
         agent_params=params,
         on_divergence=task.on_divergence,
-        keep_transcript=task.keep_transcript,
+        keep_transcript=task.keep_transcript or playback.current() is not None,
         review_rounds=task.max_hitl_iterations if task.enable_hitl_review or task.review_when else 0,
         review_when=task.review_when,
         allows_edits=bool(task.allow_modifications),
@@ -82,11 +83,15 @@ def build_spec(
 def _models(
     plan: plan_schema.Definition, conn_id: str, model_id: str | None, fallbacks: Sequence[str] | None
 ) -> dict[tuple[str | None, str | None], Model]:
-    models: dict[tuple[str | None, str | None], Model] = {}
-    models[None, None] = AgentsLLMHook(conn_id, model_id, fallbacks).get_conn()
+    def model(conn_id: str, model_id: str | None, *, is_root: bool) -> Model:
+        if player := playback.current():
+            return player.model_for(conn_id, model_id, is_root=is_root)
+        return AgentsLLMHook(conn_id, model_id, fallbacks if is_root else None).get_conn()
+
+    models: dict[tuple[str | None, str | None], Model] = {(None, None): model(conn_id, model_id, is_root=True)}
     for child in plan_schema.descendants(plan):
         if (key := (child.llm_conn_id, child.model_id)) not in models:
-            models[key] = AgentsLLMHook(child.llm_conn_id or conn_id, child.model_id).get_conn()
+            models[key] = model(child.llm_conn_id or conn_id, child.model_id, is_root=False)
     return models
 
 

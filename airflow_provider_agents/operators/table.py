@@ -18,8 +18,9 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 from airflow_provider_agents.compat.parsing import unwrap
 from airflow_provider_agents.errors import AgentConfigError, JournalError
 from airflow_provider_agents.hitl.questions import Reply
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.budget import may_be_unset
-from airflow_provider_agents.operators import outputs
+from airflow_provider_agents.operators import exact, outputs
 from airflow_provider_agents.operators.agent import AgentOperator
 from airflow_provider_agents.operators.base import BaseAgentOperator
 from airflow_provider_agents.operators.rendering import render_copy
@@ -198,11 +199,12 @@ class AgentTableOperator(BaseAgentOperator):
                 "usage_limits has request_limit=50, which is taken for pydantic-ai's default and limits each row. To "
                 "limit the whole task to 50 requests, give the limits as a dict."
             )
+        player = playback.current()
         shard = Shard() if self.shard is None else Shard.of(self.shard)
         spec = replace(
             spec,
             encode=functools.partial(outputs.as_json, by_alias=False),
-            limits=shard.limits(spec.limits),
+            limits=None if player else shard.limits(spec.limits),
             review_rounds=0,
         )
         if fault := _check_for_feedback(vars(self)):  # Again, now that the templates are rendered.
@@ -211,7 +213,7 @@ class AgentTableOperator(BaseAgentOperator):
         to_file = self.output_path is not None
         path = self.output_path if self.output_path is None or self.shard is None else shard.part_of(self.output_path)
         table = TableSpec(
-            source=self._source(render, path),
+            source=self._source(render, None if player else path),
             key=_names(self.key),
             row_prompt=self.row_prompt,
             render=lambda text: pinned.get(f"row_prompt:{template_key(text)}", text, lambda: render(text)),
@@ -228,8 +230,9 @@ class AgentTableOperator(BaseAgentOperator):
             shard=shard,
             requests_per_minute=shard.rate(self.requests_per_minute),
             tokens_per_minute=shard.rate(self.tokens_per_minute),
+            as_data=exact.to_data,
         )
-        return run_table(spec, table, journal, logger)
+        return run_table(spec, player.table(table) if player else table, journal, logger)
 
     def _source(self, render: Callable[[Any], Any], output: Location | None) -> RowSource:
         if self.source is None:

@@ -15,6 +15,7 @@ from airflow_provider_agents.compat.running import SETTLE, RequiredAction
 from airflow_provider_agents.errors import Suspend
 from airflow_provider_agents.hitl.mailbox import Mailbox
 from airflow_provider_agents.hitl.questions import PendingQuestion
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.journal import Journal
 from airflow_provider_agents.runtime.step_logger import StepLogger
 
@@ -51,7 +52,7 @@ def _ask(
     if question.notice:
         logger.warning("%s", question.notice)
     logger.asked(f"{question.subject} [{question.code}]", question.text, question.commands)
-    for notifier in _listed(task.hitl_notifiers) if pending.is_new else ():
+    for notifier in _listed(task.hitl_notifiers) if pending.is_new and not playback.current() else ():
         try:
             copy.copy(notifier)({**context, "agent_question": question})
         except Exception as error:

@@ -16,11 +16,12 @@ class _LazyApp:
         await app(scope, receive, send)
 
 
+_ROOT = urlsplit(address.base_url()).path + address.MOUNT
 _TAB = address.ROUTE.format(dag_id="{DAG_ID}", run_id="{RUN_ID}", task_id="{TASK_ID}") + "?map_index={MAP_INDEX}"
 
 
 class AgentsPlugin(AirflowPlugin):
-    """The Airflow plugin that adds the Agent tab, its page, and the middleware that keeps answers."""
+    """The Airflow plugin that adds the Agent tab, the Agents page, and the middleware that keeps answers."""
 
     name = "agents"
     fastapi_apps: ClassVar[list[Any]] = [{"name": "Agent runs", "app": _LazyApp(), "url_prefix": address.MOUNT}]  # type: ignore[misc]
@@ -28,8 +29,9 @@ class AgentsPlugin(AirflowPlugin):
     external_views: ClassVar[list[Any]] = [  # type: ignore[misc]
         {
             "name": "Agent",
-            "href": urlsplit(address.base_url()).path + address.MOUNT + _TAB,
+            "href": _ROOT + _TAB,
             "destination": "task_instance",
             "url_route": "agent",
-        }
+        },
+        {"name": "Agents", "href": f"{_ROOT}/", "destination": "nav", "url_route": "agents", "nav_top_level": True},
     ]

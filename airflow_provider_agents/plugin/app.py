@@ -8,10 +8,11 @@ from starlette.exceptions import HTTPException
 
 from airflow_provider_agents import address
 from airflow_provider_agents.compat.web import may_read_task_instance
-from airflow_provider_agents.plugin import files, page
+from airflow_provider_agents.plugin import files, overview, page
 from airflow_provider_agents.plugin.rendering import render
 
 app = FastAPI(openapi_url=None)
+app.include_router(overview.router)
 for router in (page.router, files.router):
     app.include_router(router, prefix=address.ROUTE, dependencies=[Depends(may_read_task_instance)])
 

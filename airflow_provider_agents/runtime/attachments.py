@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_ai import BinaryContent
 
 from airflow_provider_agents.errors import AgentConfigError, SourceError
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.storage import bucket_required, filesystem, storage_path
 
 MAX_BYTES = 100 * 2**20
@@ -50,6 +51,8 @@ def _read(url: str) -> BinaryContent:
     suffix = path.suffix.lower()
     if not (media_type := _MORE_TYPES.get(suffix) or _TYPES.types_map[True].get(suffix)):
         raise UnusableFile(f"the name of {url} does not say what kind of file it is. End it in .pdf or .png, say.")
+    if (player := playback.current()) and not player.asks_a_model:
+        return BinaryContent(b"", media_type=media_type)
     try:
         with bucket_required(path), filesystem(path).open(path.path, "rb") as file:
             data = file.read(MAX_BYTES + 1)

@@ -18,6 +18,7 @@ from pydantic_ai.exceptions import ContentFilterError, OutputTokenLimitExceeded
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.calls import Call
 from airflow_provider_agents.journal.capability import JournalCapability
 from airflow_provider_agents.runtime.state import RunState
@@ -42,6 +43,8 @@ class AirflowCapability(JournalCapability):
         await super().before_run(ctx)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        if player := playback.current():
+            toolset = player.offline(toolset)
         named = PortableNames(WorkspaceToolset(toolset, lambda: RunState.current().sandboxes))
         wrapped = super().get_wrapper_toolset(named) or named
         return GuardedToolset(wrapped, lambda: RunState.current().guard)

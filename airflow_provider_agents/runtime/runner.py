@@ -194,6 +194,7 @@ class AgentRunner:
                 result = await self._run_until_approved(agent, prompt)
         except AlreadyFinished as finished:
             self.scope.observer.replayed(finished.result)
+            journal.note_replayed(journal.active())
             self.was_finished = True
             return RunResult.model_validate(finished.result.data)
         except Queued:

@@ -12,8 +12,9 @@ from airflow.sdk import get_current_context
 from pydantic_ai import ModelRetry, RunContext, ToolDefinition
 
 from airflow_provider_agents.errors import AgentConfigError, Rewound
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.entries import Entry
-from airflow_provider_agents.journal.fingerprint import STANDS_FOR
+from airflow_provider_agents.journal.fingerprint import SANDBOX_TAG, STANDS_FOR
 from airflow_provider_agents.journal.log import StepLog
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.values import digest
@@ -23,8 +24,6 @@ from airflow_provider_agents.sandbox.checkpoints.store import CheckpointStore
 from airflow_provider_agents.sandbox.registry import SandboxRegistry
 from airflow_provider_agents.sandbox.sandbox import Sandbox, SandboxConfig, export
 
-TAG = "airflow_agents_sandbox"
-"""Tool metadata that holds the token of the toolset that offers the tool."""
 _CONTEXT_KEY = "agents_sandboxes"
 
 
@@ -100,7 +99,7 @@ class SandboxManager:
         """Tie each sandbox tool that an agent is about to be offered to its sandbox."""
         prepared = []
         for tool in tool_defs:
-            token = (tool.metadata or {}).get(TAG, "")
+            token = (tool.metadata or {}).get(SANDBOX_TAG, "")
             offered = self._by_token.get(token)
             if isinstance(offered, CheckpointedSandbox):
                 # Its description tells of the backend, which may change while the workspace stays the same.
@@ -117,10 +116,15 @@ class SandboxManager:
         async def check() -> str:
             return "\n".join(filter(None, [await sandbox.export_problems() for sandbox in self.sandboxes]))
 
-        if any(sandbox.config.exports for sandbox in self.checkpointed):
-            problems = (await self._observe(scope, f"exports:{scope.turn}", "the check of exports", check)).data
+        step, label = f"exports:{scope.turn}", "the check of exports"
+        if player := playback.current():
+            problems = recorded.data if (recorded := player.recorded(scope, step)) else ""
+        elif any(sandbox.config.exports for sandbox in self.checkpointed):
+            problems = (await self._observe(scope, step, label, check)).data
         else:
             problems = await check()
+        if problems and not scope.find(step):  # For a recording, since no replay follows a plain sandbox.
+            await self.journal.append(scope.entry("operation", step, label, ok=False, data=problems))
         if problems:
             raise ModelRetry(f"The task is not done until these are in the sandbox's working directory:\n{problems}")
 
@@ -131,7 +135,9 @@ class SandboxManager:
             parts = [(sandbox.name.rpartition("#")[0], await sandbox.changes()) for sandbox in self.checkpointed]
             return "\n\n".join(f"Files of the sandbox at {place}:\n{text}" for place, text in parts if text)
 
-        return await self._observe(scope, f"files:{question}", "the files", describe) if self.checkpointed else None
+        if not self.checkpointed or playback.current():
+            return None
+        return await self._observe(scope, f"files:{question}", "the files", describe)
 
     async def require_unchanged(self, scope: Scope, question: str) -> None:
         """Ask again if an edited child changed the files after they were approved."""
@@ -141,6 +147,8 @@ class SandboxManager:
             self.journal.fail(Rewound("The files changed after they were approved."))
 
     async def export(self) -> dict[str, str]:
+        if player := playback.current():
+            return dict(player.exports)
         self._heads()  # Raises if the run was replayed across a gap.
         return await export(self.sandboxes, self.registry)
 

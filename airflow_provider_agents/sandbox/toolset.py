@@ -15,10 +15,11 @@ from pydantic_ai import FunctionToolset, RunContext, ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from airflow_provider_agents.errors import AgentConfigError, SandboxError, SandboxTerminalError
+from airflow_provider_agents.journal.fingerprint import SANDBOX_TAG
 from airflow_provider_agents.moving import explains_lacking
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec, refuse_packages
 from airflow_provider_agents.sandbox.checkpoints.options import Checkpoint
-from airflow_provider_agents.sandbox.manager import TAG, SandboxManager
+from airflow_provider_agents.sandbox.manager import SandboxManager
 from airflow_provider_agents.sandbox.sandbox import Sandbox, SandboxConfig, export
 from airflow_provider_agents.sandbox.tools import NAMES, WRITERS, SandboxTools
 from airflow_provider_agents.storage import Location
@@ -157,7 +158,7 @@ class SandboxToolset(AbstractToolset[Any]):
         """Build the tools on first use, since their schemas would cost more than all the rest of a parse."""
         if self._tools is None:
             tools = SandboxTools(self._sandbox, *self._limits)
-            self._tools = FunctionToolset(max_retries=_MISTAKES_IN_A_ROW, metadata={TAG: self._token})
+            self._tools = FunctionToolset(max_retries=_MISTAKES_IN_A_ROW, metadata={SANDBOX_TAG: self._token})
             for name in NAMES:
                 self._tools.add_function(
                     getattr(tools, name),

@@ -9,6 +9,7 @@ from pydantic_ai import ModelRetry, RunContext, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
+from airflow_provider_agents.journal.toolset import DELEGATES
 from airflow_provider_agents.journal.values import pack, unchanged, unpack
 from airflow_provider_agents.subagents import schemas
 from airflow_provider_agents.subagents.node import AgentNode
@@ -34,6 +35,7 @@ class DelegationToolset(AbstractToolset[Any]):
                 # To make a schema strict, pydantic-ai closes the objects that its author left open.
                 strict=False if node.setting(name, "input_schema") and not node.input_type(name) else None,
                 durable=False,
+                metadata={DELEGATES: True},
             )
             for name in node.plan.subagents
         ]

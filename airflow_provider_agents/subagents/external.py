@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from airflow_provider_agents.errors import SubmissionRefused, Suspend
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.values import pack, unpack
@@ -70,7 +71,9 @@ async def poll(
         request = replace(request, job_id=submitted.data)
         return _result(await scope.replay_or_run(scope.entry("operation", "reply", "the reply"), wait))
     except asyncio.CancelledError:
-        if abandoned():  # When the try is stopped instead, the job goes on for the next one to collect.
+        if (
+            abandoned() and not playback.current()
+        ):  # When the try is stopped instead, the job goes on for the next one to collect.
             await _cancel(scope, setup, request)
         raise
 

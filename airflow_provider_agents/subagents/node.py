@@ -13,7 +13,7 @@ from pydantic_ai import UnexpectedModelBehavior, UsageLimitExceeded, UserError
 
 from airflow_provider_agents import errors
 from airflow_provider_agents.errors import describe_error
-from airflow_provider_agents.journal import recovery
+from airflow_provider_agents.journal import playback, recovery
 from airflow_provider_agents.journal.entries import Usage
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.journal.values import clip, digest, pack, unchanged
@@ -99,7 +99,10 @@ class AgentNode:
         """Run a child and record how it ended. A success is replayed step by step, so that an edit is seen."""
         scope = self.scope
         journal = scope.journal
-        if (outcome := scope.find(step)) and not outcome.ok:
+        outcome = scope.find(step)
+        if outcome is None and (player := playback.current()) and (outcome := player.recorded(scope, step)):
+            await journal.append(outcome)
+        if outcome and not outcome.ok:
             scope.observer.replayed(outcome)
             self.team.abandoned.append(scope.path_of(step))
             return SubagentResult(False, error_message=outcome.data)

@@ -13,6 +13,7 @@ from pydantic_ai import RunContext
 from pydantic_ai.toolsets import AbstractToolset, WrapperToolset
 
 from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.scope import StepObserver
 from airflow_provider_agents.subagents.compiler import place_of
 from airflow_provider_agents.subagents.plan_schema import Definition, Described
@@ -71,7 +72,9 @@ class Resources:
         try:
             async with AsyncExitStack() as stack:
                 resource = _built(self.live[at], node.arguments) if isinstance(node, Described) else self.live[at]
-                if isinstance(resource, AbstractToolset):
+                if playback.current():
+                    pass  # No call reaches it.
+                elif isinstance(resource, AbstractToolset):
                     await stack.enter_async_context(resource)
                 else:
                     await resource.open(_Dependencies(self, at))

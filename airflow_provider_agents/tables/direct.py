@@ -13,9 +13,11 @@ from pydantic_ai.durable_exec import JSON_CODEC
 from pydantic_ai.models.fallback import FallbackModel
 from typing_extensions import TypedDict
 
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.fingerprint import prompt_digest
 from airflow_provider_agents.journal.replies import fill_reply, with_price
+from airflow_provider_agents.journal.requests import Request
 from airflow_provider_agents.journal.scope import Scope
 from airflow_provider_agents.runtime.spec import RunSpec
 from airflow_provider_agents.tables.first_request import FirstRequest
@@ -32,6 +34,7 @@ def is_plain(spec: RunSpec) -> bool:
     limits = spec.limits
     return (
         not (spec.plan.toolsets or spec.plan.subagents or spec.capabilities or spec.instrumentation or spec.history)
+        and playback.current() is None
         and all(isinstance(value, _PLAIN_PARAMS.get(name, ())) for name, value in spec.agent_params.items())
         and not isinstance(spec.models[None, None], FallbackModel)
         and not (limits and (limits.count_tokens_before_request or limits.per_request_input_tokens_limit))
@@ -60,6 +63,8 @@ class DirectRunner:
             response = await self._model.request(messages, first.settings, first.parameters)
             response.run_id = messages[-1].run_id
             replies.append(with_price(response))
+            sent = Request(messages, first.settings, first.parameters)
+            scope.journal.context.describer.describe(entry, sent, scope.journal.mask)
             return fill_reply(entry, JSON_CODEC.dump(ModelResponse, response), messages, response)
 
         scope.result_terms |= first.terms

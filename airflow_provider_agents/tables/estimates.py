@@ -86,6 +86,9 @@ class Estimator:
 
 def prices_of(model: Model, *, in_a_batch: bool = False) -> tuple[Decimal, Decimal] | None:
     """Return the dollars for one token in and for one out, if they are known."""
+    if stated := getattr(model, "stated_prices", None):
+        one_in, one_out = RequestUsage(input_tokens=1), RequestUsage(output_tokens=1)
+        return stated.cost_of(one_in, in_a_batch=in_a_batch), stated.cost_of(one_out, in_a_batch=in_a_batch)
     response = ModelResponse(
         [],
         usage=RequestUsage(input_tokens=1000, output_tokens=1000),
@@ -98,6 +101,12 @@ def prices_of(model: Model, *, in_a_batch: bool = False) -> tuple[Decimal, Decim
         price = response.cost()
         return price.input_price / 1000, price.output_price / 1000
     return None
+
+
+def batch_share(model: Model) -> Decimal:
+    """Return what a request costs in a batch, to what it costs live."""
+    live, batched = (prices_of(model, in_a_batch=in_a_batch) for in_a_batch in (False, True))
+    return sum(batched, Decimal()) / sum(live) if live and batched and any(live) else Decimal(1)
 
 
 def _tokens_in(content: Any) -> int:

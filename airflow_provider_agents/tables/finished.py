@@ -55,6 +55,7 @@ class Finished:
         if scope := self.scope:
             data = RunResult(output=self.output).model_dump(exclude_defaults=True)
             entry: Entry = scope.entry("result", "result", "the run", fingerprint=scope.result_terms, data=data)
+            entry.words = self.row.words
             await scope.journal.append(entry)
 
     async def take_back(self) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
 from airflow_provider_agents.errors import JournalError, RunStopped
+from airflow_provider_agents.journal import billing
 from airflow_provider_agents.journal.entries import FAILURE, Entry, Usage, dumps, seal
 from airflow_provider_agents.journal.fingerprint import differences
 from airflow_provider_agents.journal.journal import Journal
@@ -40,6 +42,8 @@ class Batch(BaseModel, defer_build=True):
     usage: dict[str, Usage]
     seconds: dict[str, float]
     progress: Progress
+    model: str = ""
+    """The root agent's, for the bill of rows that asked none."""
 
 
 class TableJournal(Journal):
@@ -51,10 +55,13 @@ class TableJournal(Journal):
     def __init__(self, state: StateStore, context: LogContext) -> None:
         super().__init__(state, context)
         self.progress = Progress()
+        self.model = billing.UNKNOWN_MODEL
         self.refuses_writes: str | None = None
         """The argument because of which no call may be unsafe to repeat."""
         self._earlier: dict[str, list[tuple[str, str]]] = {}
         """The kind and the JSON of each step that earlier tries recorded, by its row's path."""
+        self._paid: dict[str, tuple[int, Decimal | None]] = {}
+        """The requests and the cost of those steps, by the same path."""
         self._usage: dict[str, Usage] = {}
         self._seconds: dict[str, float] = {}
         self._stops: dict[str, str] = {}
@@ -100,6 +107,9 @@ class TableJournal(Journal):
         if result.get("reference") or differences(result["fingerprint"], terms()):
             return None
         del self._earlier[path]
+        if paid := self._paid.pop(path, None):
+            saving = billing.saved_by_replay(self.model, Usage(requests=paid[0], cost=paid[1]))
+            billing.bill_of(self.head, saving.day).add(saving)
         data: dict[str, Any] = result.get("data") or {}
         return data
 
@@ -136,7 +146,9 @@ class TableJournal(Journal):
                 usage[step.agent] = usage.get(step.agent, Usage()) + step.usage
                 spent += step.usage
         stored = [step.as_stored() for step in steps]
-        batch = Batch.model_construct(steps=stored, usage=usage, seconds=self._seconds, progress=self.progress)
+        batch = Batch.model_construct(
+            steps=stored, usage=usage, seconds=self._seconds, progress=self.progress, model=self.model
+        )
         data = json.loads(dumps(batch))
         label = f"a batch with {steps[0].label}" if steps else "the table's progress"
         entry = Entry(kind="rows", step="rows", label=label, data=data, usage=spent)
@@ -157,6 +169,10 @@ class TableJournal(Journal):
         for step in entry.data["steps"]:
             row_path = "/".join(step.get("scope", "").split("/")[:2])
             self.head.checkpointed |= "reference" in step
+            if (usage := step.get("usage")) and usage.get("requests") and not self.attempt.resumed:
+                requests, cost = self._paid.get(row_path, (0, None))
+                cost = Decimal(usage["cost"]) + (cost or 0) if "cost" in usage else cost
+                self._paid[row_path] = requests + usage["requests"], cost
             kept = self._earlier.setdefault(row_path, [])
             if step["kind"] == "result":
                 kept[:] = [(kind, text) for kind, text in kept if kind == "intent"]
@@ -166,6 +182,7 @@ class TableJournal(Journal):
         super()._restart()
         self._index = RowIndexBuilder()
         self._earlier = {}
+        self._paid = {}
         self._usage = {}
         self._seconds = {}
 

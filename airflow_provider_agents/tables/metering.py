@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic_ai import ModelMessage, ModelResponse, ModelSettings, RunContext
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
@@ -15,6 +15,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.hooks.llm_model import ConnectionModel
 from airflow_provider_agents.hooks.pace import Backoff, Pace
+from airflow_provider_agents.journal.entries import Usage
 from airflow_provider_agents.runtime.spec import RunSpec
 from airflow_provider_agents.tables.budget import TableBudget
 from airflow_provider_agents.tables.estimates import Estimator, RequestSize, prices_of
@@ -27,7 +28,7 @@ def with_metered_models(spec: RunSpec, budget: TableBudget, pace: Pace) -> RunSp
         if spec.limits and spec.limits.cost_limit is not None and not prices_of(model):
             raise AgentConfigError(
                 f"usage_limits has a cost_limit, and no price is known for the model {model.model_id}, so it would "
-                "limit nothing. Use total_tokens_limit or request_limit."
+                "limit nothing. State it in the connection's extra `prices`, or use total_tokens_limit."
             )
         if isinstance(model, ConnectionModel) and not model.fallback_note:  # Or else the fallback is the way on.
             model.backoff = Backoff(pace)
@@ -36,10 +37,17 @@ def with_metered_models(spec: RunSpec, budget: TableBudget, pace: Pace) -> RunSp
     return replace(spec, models={key: metered(model) for key, model in spec.models.items()})
 
 
+class Reserving(Protocol):
+    """A budget, as a model meets it."""
+
+    def reserving(self, estimator: Estimator, size: RequestSize) -> AbstractAsyncContextManager[None]: ...
+    def note_paid(self, usage: Usage) -> None: ...
+
+
 class MeteredModel(WrapperModel):
     """A model whose requests wait for room in the budget, and then for their turn."""
 
-    def __init__(self, wrapped: Model, budget: TableBudget, pace: Pace) -> None:
+    def __init__(self, wrapped: Model, budget: Reserving, pace: Pace) -> None:
         super().__init__(wrapped)
         self._budget = budget
         self._pace = pace

@@ -67,6 +67,8 @@ class Prompter:
     ) -> None:
         self._function = None if isinstance(given, str) else given
         self._pieces, self._fields = _parsed(given, rows, render) if isinstance(given, str) else ([], [])
+        self.columns = rows.columns if self._function else [column for column, _ in self._fields]
+        """Those that a prompt may use."""
         self._file_of = rows.file_of
         self._mask = mask
         self._errors_as = errors_as

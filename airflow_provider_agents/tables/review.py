@@ -24,10 +24,11 @@ _STEP = "rows:"
 class Rejected(Exception):
     """The error of a row that a person rejected."""
 
-    async def record(self, scope: Scope) -> None:
+    async def record(self, scope: Scope, row: Row) -> None:
         """Show it among the row's steps."""
         if not scope.find(REJECTED):
             entry = scope.entry("operation", REJECTED, "the review", ok=False, shown={"Error": str(self)})
+            entry.words = row.words
             await scope.journal.append(entry)
 
 
@@ -76,6 +77,7 @@ class RowReview:
                 return replace(finished, typed=None)
             self._waiting[name] = _Doubtful(finished, output)
             return None
+        finished.row.is_kept = True
         is_edited = False
         while name in self._decided:
             shown, answer = self._decided[name]

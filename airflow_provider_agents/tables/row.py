@@ -7,6 +7,8 @@ from typing import Any
 
 from airflow_provider_agents.journal.values import digest
 
+ROW_WORDS = "row"
+
 
 @dataclass
 class Row:
@@ -22,6 +24,15 @@ class Row:
     """How many rows come before it among the task's."""
     request: str | None = None
     """With `reuse`, the hash of its prompt."""
+    values: dict[str, Any] | None = None
+    """What its prompt is made from, as JSON data, if that may be wanted for a recording."""
+    is_kept: bool = False
+    """Whether it is wanted: the row is in the sample, or was reviewed."""
+
+    @property
+    def words(self) -> dict[str, Any]:
+        """For the entry that ends it."""
+        return {ROW_WORDS: self.values} if self.is_kept and self.values else {}
 
     def refuse(self, reason: str) -> None:
         self.refusal = reason

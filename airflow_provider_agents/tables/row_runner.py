@@ -15,6 +15,7 @@ from pydantic_ai.direct import model_request
 from pydantic_ai.exceptions import FallbackExceptionGroup
 from pydantic_ai.toolsets import AbstractToolset
 
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.journal.replies import with_price
 from airflow_provider_agents.journal.scope import Scope
@@ -62,7 +63,7 @@ class RowRunner:
         spec = self._spec
         async with self._whole.sandboxes, self._whole.root.resources, AsyncExitStack() as toolsets:
             for toolset in (spec.live[item.live] for item in spec.plan.toolsets if isinstance(item, Live)):
-                if isinstance(toolset, AbstractToolset):
+                if isinstance(toolset, AbstractToolset) and not playback.current():
                     await toolsets.enter_async_context(toolset)
             yield
 

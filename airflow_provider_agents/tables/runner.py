@@ -254,7 +254,7 @@ class TableRunner:
                 self._hold_error(finished.row, str(rejection))  # It is no sign that the run has gone wrong.
                 if self._reuse:
                     self._reuse.note_rejection(finished.row, str(rejection))
-                await rejection.record(finished.scope)
+                await rejection.record(finished.scope, finished.row)
                 return
             except Exception as error:
                 await self._after_error(finished.row, log, None, self._logger, error)

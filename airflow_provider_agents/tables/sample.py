@@ -6,7 +6,6 @@ import asyncio
 import math
 import time
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 from airflow_provider_agents.errors import describe_error
@@ -14,7 +13,7 @@ from airflow_provider_agents.hooks.pace import Pace
 from airflow_provider_agents.journal.entries import Usage
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.tables.blame import Blame, blame_for
-from airflow_provider_agents.tables.estimates import prices_of
+from airflow_provider_agents.tables.estimates import batch_share
 from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.reuse.reuse import Reuse
 from airflow_provider_agents.tables.row import Row
@@ -99,7 +98,7 @@ class Sampler:
         cost = total.cost if root.cost is not None else None
         if self._table.batch:
             seconds = float(_BATCH_WINDOW_SECONDS * max(trial.root.requests for trial in trials))
-            cost = cost and cost - (root.cost or 0) * self._batch_discount()
+            cost = cost and cost - (root.cost or 0) * (1 - batch_share(self._rows.model))
         else:
             seconds = sum(trial.seconds for trial in trials) / len(trials) * math.ceil(asked / self._table.concurrency)
             seconds = max(seconds, self._pace.seconds_for(requests, tokens))
@@ -110,10 +109,6 @@ class Sampler:
             "tokens": round(tokens),
             "seconds": round(seconds, 2),
         }
-
-    def _batch_discount(self) -> Decimal:
-        live, batched = (prices_of(self._rows.model, in_a_batch=in_a_batch) for in_a_batch in (False, True))
-        return 1 - sum(batched) / sum(live, Decimal()) if live and batched and any(live) else Decimal()
 
 
 async def _to_ask(spool: Spool, reuse: Reuse | None) -> list[int]:

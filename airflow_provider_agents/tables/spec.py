@@ -11,6 +11,7 @@ from airflow_provider_agents.storage import Location
 from airflow_provider_agents.tables.columns import Layout
 from airflow_provider_agents.tables.prompts import RowPrompt
 from airflow_provider_agents.tables.shards import Shard
+from airflow_provider_agents.tables.sinks import RowSink
 from airflow_provider_agents.tables.sources import RowSource
 
 
@@ -38,3 +39,7 @@ class TableSpec:
     shard: Shard
     requests_per_minute: float | None
     tokens_per_minute: float | None
+    as_data: Callable[[Any], Any]
+    """Turns one of a row's values into JSON data, for a recording."""
+    sink: RowSink | None = None
+    """In place of the table or the file."""

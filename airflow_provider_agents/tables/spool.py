@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from airflow_provider_agents.databases.schema import Naive
 from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.tables.kept_values import KeptValues
 from airflow_provider_agents.tables.prompts import Prompter, column_named
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.tables.shards import Shard
@@ -32,12 +33,12 @@ class RowFile:
 
     def append(self, row: Row) -> None:
         self._offsets.append(self._file.seek(0, os.SEEK_END))
-        pickle.dump((row.key, row.prompt, row.output, row.error, row.position), self._file)
+        pickle.dump((row.key, row.prompt, row.output, row.error, row.position, row.values), self._file)
 
     def __getitem__(self, index: int) -> Row:
         self._file.seek(self._offsets[index])
-        key, prompt, output, error, position = pickle.load(self._file)
-        return Row(key, prompt, output, error, position=position)
+        key, prompt, output, error, position, values = pickle.load(self._file)
+        return Row(key, prompt, output, error, position=position, values=values)
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(self.count))
@@ -53,6 +54,7 @@ class Spool(RowFile):
         super().__init__(tempfile.TemporaryFile())  # noqa: SIM115
         self._keys = RowFile(tempfile.TemporaryFile())  # noqa: SIM115
         """Of all the source's rows. One that is not this task's has the position -1."""
+        self._stride = 1
         self.key_types: dict[str, type] = {}
         self.digest = ""
         """A hash of the keys and prompts, in any order."""
@@ -62,7 +64,13 @@ class Spool(RowFile):
         self._keys._file.close()
 
     def fill(
-        self, rows: Rows, key: Sequence[str], prompter: Prompter, shard: Shard, holds: Callable[[Row], bool]
+        self,
+        rows: Rows,
+        key: Sequence[str],
+        prompter: Prompter,
+        shard: Shard,
+        holds: Callable[[Row], bool],
+        kept: KeptValues,
     ) -> None:
         """Read every row, and keep those that are the shard's and that `holds`."""
         if twice := [name for name in rows.columns if rows.columns.count(name) > 1]:
@@ -91,9 +99,16 @@ class Spool(RowFile):
                 is_ours = shard.count == 1 or shard.holds(mark)
             self._keys.append(Row(row.key, position=row.position if is_ours else -1))
             if is_ours:
+                row.values = kept.of(row.position, values)
                 self.append(row)
                 total ^= int.from_bytes(_hash([row.label, repr(row.prompt)]))
         self.digest = f"{total:x}"
+        self._stride = kept.stride
+
+    def __getitem__(self, index: int) -> Row:
+        row = super().__getitem__(index)
+        row.is_kept = not index % self._stride
+        return row
 
     def without_prompts(self) -> Iterator[Row]:
         return (row for row in self._keys if row.position >= 0)

@@ -25,6 +25,7 @@ from airflow_provider_agents.tables.batches.model import BatchedModel, require_b
 from airflow_provider_agents.tables.batches.rounds import BatchRounds
 from airflow_provider_agents.tables.budget import TableBudget
 from airflow_provider_agents.tables.journal import TableJournal
+from airflow_provider_agents.tables.kept_values import KeptValues
 from airflow_provider_agents.tables.metering import with_metered_models
 from airflow_provider_agents.tables.prompts import Prompter
 from airflow_provider_agents.tables.remaining import Remaining, record_remaining
@@ -65,6 +66,7 @@ class _TableTask:
         self._logger = logger
         self._services = services
         self._stack = stack
+        journal.model = spec.models[None, None].model_name
         self._pace = Pace(table.requests_per_minute, table.tokens_per_minute)
         self._rounds: BatchRounds | None = None
         if table.batch:
@@ -188,10 +190,13 @@ class _TableTask:
         with table.source.read() as rows:
             errors_as = self._logger.redact if table.record_errors else None
             prompter = Prompter(table.row_prompt, rows, table.render, self._journal.mask, errors_as)
-            self._spool.fill(rows, table.key, prompter, table.shard, self._remaining.holds)
+            kept = KeptValues(rows, table, prompter, self._journal.mask, of_all=self._spec.review_when is not None)
+            self._spool.fill(rows, table.key, prompter, table.shard, self._remaining.holds, kept)
 
     def _open_sink(self) -> RowSink:
         table = self._table
+        if table.sink:
+            return table.sink
         arguments = self._spool, table.layout, table.record_errors or self._spec.review_when is not None
         if table.output_path is not None:
             return FileSink(table.output_path, table.output_conn_id, *arguments)

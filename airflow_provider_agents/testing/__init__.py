@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from airflow_provider_agents.recordings.recording import Recording
 from airflow_provider_agents.testing.model import ScriptedModel, Turn, call
+from airflow_provider_agents.testing.playing import replay
 from airflow_provider_agents.testing.task import TaskRun, answer, approve, edit, reject, request_changes, run_task
 
 __all__ = [
+    "Recording",
     "ScriptedModel",
     "TaskRun",
     "Turn",
@@ -14,6 +17,7 @@ __all__ = [
     "call",
     "edit",
     "reject",
+    "replay",
     "request_changes",
     "run_task",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import json
 import time
 import uuid
@@ -15,13 +16,18 @@ from typing import Any
 from airflow.sdk import serde
 from airflow.sdk.exceptions import AirflowFailException, DownstreamTasksSkipped, TaskAwaitingInput, TaskDeferred
 
+from airflow_provider_agents import address
 from airflow_provider_agents.compat.running import as_task_runner
+from airflow_provider_agents.compat.templates import let_stand_ins_resolve_outputs
 from airflow_provider_agents.hitl.questions import ANSWER, APPROVE, CHANGES, REJECT, REPLY_KEY, Question, Reply
 from airflow_provider_agents.hitl.shown import as_json
 from airflow_provider_agents.journal.entries import Entry, unseal
 from airflow_provider_agents.journal.store import PREFIX
 from airflow_provider_agents.operators.base import BaseAgentOperator
 from airflow_provider_agents.operators.waiting import REQUIRED_ACTION_KEY
+from airflow_provider_agents.recordings.extraction import extract
+from airflow_provider_agents.recordings.recording import Recording
+from airflow_provider_agents.testing.context import RETURN_VALUE, Upstream, as_inputs, template_context
 from airflow_provider_agents.testing.copies import renew_objects
 from airflow_provider_agents.testing.model import ScriptedModel
 
@@ -79,6 +85,12 @@ class TaskRun:
     tries: int = 1
     deferrals: int = 0
 
+    @functools.cached_property
+    def recording(self) -> Recording:
+        """The run as `airflow agents export` would write it, for `replay`."""
+        record: Callable[[], Recording] = vars(self)["_record"]
+        return record()
+
 
 def run_task(
     task: Any,
@@ -87,6 +99,8 @@ def run_task(
     context: Mapping[str, Any] | None = None,
     answers: Iterable[Any] = (),
     crash_at: int | Sequence[int] = (),
+    upstream: Mapping[Any, Any] | None = None,
+    map_index: int = -1,
 ) -> TaskRun:
     """Render and run an agent task until it succeeds, or raise what it failed with.
 
@@ -95,15 +109,20 @@ def run_task(
 
     :param task: An `AgentOperator`, or the result of calling a `@task.agent` function. Its `retries` apply.
     :param model: Stands behind the task's connection for the run. For a team, give a dict by connection id.
-    :param context: Values for templates, such as `{"ds": "2026-01-31"}`.
+    :param context: Values for templates, such as `{"ds": "2026-01-31", "params": {"region": "west"}}`. From `ds` or
+        `logical_date` the other dates follow. `params` go over the Dag's defaults, and `macros` are Airflow's.
     :param answers: What the reviewer does, in order: `approve()`, `reject(...)`, `request_changes(...)`,
         `edit(...)`, `answer(...)`, or a function that takes the question and returns one.
     :param crash_at: Kill the try once it has recorded this many steps, and retry. A step is a model reply, a tool
         result or an answer, counted over all tries. Give several numbers for several crashes.
+    :param upstream: What other tasks returned, by task id, for `xcom_pull` and the task's arguments. A mapped task's
+        is a list. Give another XCom under `(task_id, key)`.
+    :param map_index: Which instance of a mapped task to run.
     """
     store = MemoryStore()
     store.crash_at = [crash_at] if isinstance(crash_at, int) else sorted(crash_at)
-    instance = Instance(getattr(task, "operator", task), model, store, dict(context or {}))
+    instance = Instance(getattr(task, "operator", task), model, store, dict(context or {}), map_index=map_index)
+    instance.upstream = Upstream.of(upstream or {})
     instance.lends_objects = not (store.crash_at or answers or instance.task.retries)
     run = instance.finish(answers)
     if store.crash_at:
@@ -123,6 +142,9 @@ class MemoryStore:
     def get(self, key: str) -> Any:
         self.check()
         return json.loads(self.values.get(key, "null"))
+
+    def many(self, keys: list[str]) -> list[Any]:
+        return [json.loads(self.values.get(key, "null")) for key in keys]
 
     def set(self, key: str, value: Any) -> None:
         self.check()
@@ -159,8 +181,13 @@ class Instance:
     map_index: int = -1
     lends_objects: bool = False
     """Whether the first process gets the task's own objects, for a test to look at afterwards."""
+    upstream: Upstream = field(default_factory=Upstream)
 
     def __post_init__(self) -> None:
+        if self.task.is_mapped and self.map_index < 0:
+            raise ValueError(f"The task {self.task.task_id!r} is mapped. Say which instance to run: map_index=0.")
+        self.output_type: Any = str
+        vars(self.run)["_record"] = self._recording
         self.dag_id, self.task_id = self.task.dag_id, self.task.task_id
         self._next = "execute_complete"
 
@@ -170,6 +197,22 @@ class Instance:
 
     def xcom_push(self, key: str, value: Any) -> None:
         self.run.xcom[key] = serde.deserialize(json.loads(json.dumps(serde.serialize(value))))
+
+    def xcom_pull(
+        self,
+        task_ids: str | Iterable[str] | None = None,
+        dag_id: str | None = None,
+        key: str = RETURN_VALUE,
+        include_prior_dates: bool = False,
+        *,
+        map_indexes: Any = None,
+        default: Any = None,
+        run_id: str | None = None,
+    ) -> Any:
+        return self.upstream.pull(task_ids, key, map_indexes, default)
+
+    def output_of(self, source: Any, key: str) -> Any:
+        return self.upstream.argument(source, key, self.task, self.map_index)
 
     def show(self, question: Question, assigned_users: Sequence[Any]) -> None:
         self.store.check()
@@ -217,10 +260,8 @@ class Instance:
         self.store.values[PREFIX + REPLY_KEY] = Reply.of(self.event).model_dump_json()  # As the API server does.
 
     def attempt(self, *, resumed: bool = False) -> TaskRun:
-        task = self._task_of_a_new_process()
-        context: Any = {"task": task, "params": dict(task.params), **self.context}
-        context |= {"ti": self, "task_instance": self, "task_state_store": self.store, REQUIRED_ACTION_KEY: self}
-        task.render_template_fields(context)
+        task, context = self._rendered()
+        self.output_type = task.output_type
         models = {task.llm_conn_id: self.model} if isinstance(self.model, ScriptedModel) else self.model or {}
         with as_task_runner(context), ExitStack() as served:
             for conn_id, model in models.items():
@@ -242,6 +283,22 @@ class Instance:
         with suppress(ConnectionError):  # Airflow runs this once the task has succeeded, and ignores its errors.
             task.on_success_callback[0](context)
         return self.run
+
+    def _rendered(self) -> tuple[BaseAgentOperator, Any]:
+        let_stand_ins_resolve_outputs()
+        declared = self.task
+        task = declared if declared.is_mapped else self._task_of_a_new_process()
+        context: Any = template_context(task, self.run_id, self.context)
+        context |= {"ti": self, "task_instance": self, "task_state_store": self.store, REQUIRED_ACTION_KEY: self}
+        task.render_template_fields(context)
+        if declared.is_mapped:  # Airflow has put the one instance's task in the context, and in its task instance.
+            task, self.task = context["task"], declared
+            renew_objects(task)
+        return task, context
+
+    def _recording(self) -> Recording:
+        given = {"run_id": self.run_id} | self.context
+        return extract(self.store, address.identity(self), as_inputs(given, self.upstream))
 
     def _task_of_a_new_process(self) -> BaseAgentOperator:
         task: BaseAgentOperator = self.task.prepare_for_execution()

@@ -19,7 +19,7 @@ from airflow_provider_agents.journal.scope import Scope, running_request
 from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.tables.batches.tray import Tray
 from airflow_provider_agents.tables.blame import RowAlwaysFails
-from airflow_provider_agents.tables.estimates import Estimator, RequestSize
+from airflow_provider_agents.tables.estimates import Estimator, RequestSize, batch_share
 
 MOST_BATCHES_PER_REQUEST = 3
 
@@ -41,6 +41,7 @@ class BatchedModel(WrapperModel):
     def __init__(self, wrapped: Model) -> None:
         super().__init__(wrapped)
         self.estimator = Estimator(wrapped, in_a_batch=True)
+        self._share = batch_share(wrapped)
         self.outbox: Tray[tuple[EncodedBatchRequest, RequestSize]] = Tray()
         self.inbox: Tray[tuple[str, BatchResult]] = Tray()
         """Each result, with the id of its batch."""
@@ -70,7 +71,8 @@ class BatchedModel(WrapperModel):
         if received := self.inbox.get(request.custom_id):
             self.has_delivered = True
             if response := await self._read(scope, step, request, *received):
-                self.estimator.learn(size, response)
+                if (cost := self.estimator.learn(size, response).cost) and self._share:
+                    step.discount = cost / self._share - cost
                 return response
         elif self.lost_batch:
             await _count_miss(scope, step, self.lost_batch[0], SourceError(self.lost_batch[1]))

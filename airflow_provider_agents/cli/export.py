@@ -1,0 +1,28 @@
+"""`airflow agents export`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from airflow.utils.cli import suppress_logs_and_warning
+
+from airflow_provider_agents import address
+from airflow_provider_agents.compat import database
+from airflow_provider_agents.errors import JournalError
+from airflow_provider_agents.recordings.stored import recording_of
+
+
+@suppress_logs_and_warning
+def export(args: Namespace) -> None:
+    if (ti := database.task_instance(args.dag_id, args.run_id, args.task_id, args.map_index)) is None:
+        raise SystemExit("There is no such task instance. Check the ids, and give --map-index for a mapped task.")
+    database.use_stored_connections()
+    try:
+        (recording := recording_of(ti)).save(args.to)
+    except (ValueError, OSError, JournalError) as error:
+        raise SystemExit(f"Could not export {address.title(ti)}. {error}") from None
+    rows = f" of {len(recording.rows)} rows" if recording.rows else ""
+    print(f"Wrote {len(recording.steps)} steps{rows} and {len(recording.decisions)} decisions to {args.to}.")
+    if not recording.is_finished:
+        print("The run did not finish, so a replay ends where it did.")
+    print("It holds prompts, tool results and the XComs of upstream tasks. Read it before you share it.")

@@ -1,0 +1,87 @@
+"""Recordings as pydantic-evals cases, with reviewers' decisions as their labels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from pydantic_evals import Case
+from pydantic_evals.evaluators import Evaluator, EvaluatorContext
+
+from airflow_provider_agents.journal.entries import Usage
+from airflow_provider_agents.journal.requests import PARTS
+from airflow_provider_agents.recordings.differences import steady
+from airflow_provider_agents.recordings.extraction import row_of
+from airflow_provider_agents.recordings.recording import Recording, Step
+
+RecordedCase: TypeAlias = Case[Recording, Any, dict[str, Any]]
+
+AGREES, CAME_BACK, DIFFERS = "agrees", "came back", "differs"
+
+
+@dataclass
+class Reviewers(Evaluator[Recording, Any, dict[str, Any]]):
+    """An evaluator that holds an output against what people approved and turned down."""
+
+    output_type: Any
+
+    def evaluate(self, ctx: EvaluatorContext[Recording, Any, dict[str, Any]]) -> dict[str, str]:
+        found = verdict(ctx.output, ctx.expected_output, ctx.metadata or {}, self.output_type)
+        return {"reviewers": found} if found else {}
+
+
+def verdict(output: Any, expected: Any, facts: dict[str, Any], output_type: Any) -> str | None:
+    """Return None for a case that no one reviewed."""
+    output = steady(output, output_type)
+    if facts["is_approved"] and output == steady(expected, output_type):
+        return AGREES
+    if output in steady(facts["rejected"], output_type):
+        return CAME_BACK
+    return DIFFERS if facts["is_approved"] or facts["rejected"] else None
+
+
+def cases_of(recording: Recording, most_rows: int) -> Iterator[RecordedCase]:
+    """Yield one case for a run, or one for each of a table's rows, with those that were reviewed first."""
+    name = recording.run_id + f"[{recording.map_index}]" * (recording.map_index >= 0)
+    if recording.rows is None:
+        if recording.is_finished or any(decision.kind == "review" for decision in recording.decisions):
+            yield _case(name, recording, recording.output)
+        return
+    steps, decisions = defaultdict(list), defaultdict(list)
+    for step in recording.steps:
+        steps[row_of(step.scope)].append(step)
+    for decision in recording.decisions:
+        decisions[decision.scope].append(decision)
+    words = {
+        (step.agent, part, step.hashes[part]): step.request[part]
+        for step in recording.steps
+        for part in step.request.keys() & PARTS
+    }
+
+    def with_words(step: Step) -> Step:
+        keys = ((step.agent, part, step.hashes.get(part, "")) for part in PARTS)
+        return step.model_copy(update={"request": step.request | {key[1]: words[key] for key in keys if key in words}})
+
+    reviewed = [row for row in recording.rows if row.scope in decisions][:most_rows]
+    others = [row for row in recording.rows if row.scope not in decisions]
+    room = min(most_rows - len(reviewed), len(others))
+    for row in reviewed + [others[place * len(others) // room] for place in range(room)]:
+        own = {"rows": [row], "steps": list(map(with_words, steps[row.scope])), "decisions": decisions[row.scope]}
+        yield _case(f"{name} {row.label}", recording.model_copy(update=own), row.output)
+
+
+def _case(name: str, recording: Recording, output: Any) -> RecordedCase:
+    reviews = [decision for decision in recording.decisions if decision.kind == "review"]
+    last = reviews[-1] if reviews and reviews[-1].decision == "approve" else None
+    used = sum((step.usage for step in recording.steps if step.kind == "model" and step.usage), Usage())
+    facts = {
+        "recorded_output": reviews[0].content if reviews else output,
+        "is_approved": last is not None,
+        "rejected": [it.content for it in reviews if it.decision != "approve" or it.edit is not None],
+        "usage": used.as_json(),
+        "seconds": round(sum(step.seconds for step in recording.steps if step.kind == "model"), 3),
+    }
+    expected = last and (last.content if last.edit is None else last.edited)
+    return Case(name=name, inputs=recording, expected_output=expected, metadata=facts)

@@ -1,0 +1,71 @@
+"""The Agents page: what the Dags that a user may read have cost, and what they wait for."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, timedelta
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, Query, Response
+
+from airflow_provider_agents.compat import database
+from airflow_provider_agents.compat.web import MayRead
+from airflow_provider_agents.errors import JournalError
+from airflow_provider_agents.history.cost import CostReport, Total
+from airflow_provider_agents.history.questions import open_question
+from airflow_provider_agents.journal.billing import today
+from airflow_provider_agents.plugin.rendering import render
+
+_MOST_TASKS = 20
+_MOST_QUESTIONS = 100
+
+router = APIRouter()
+
+
+@dataclass(frozen=True)
+class _Bar:
+    """One day of the chart. `share` is of the tallest bar."""
+
+    day: date
+    total: Total
+    share: float
+
+
+@router.get("/")
+def overview(may_read: MayRead, days: Annotated[int, Query(ge=1, le=366)] = 30) -> Response:
+    since = today() - timedelta(days=days - 1)
+    report = CostReport("day", "task", "model", dag_id=None, since=since, may_read=may_read)
+    in_dollars = bool(report.total.usage.cost)
+    questions = []
+    waiting = [ti for ti in database.task_instances(state="awaiting_input") if may_read(ti.dag_id)]
+    for ti in waiting[:_MOST_QUESTIONS]:
+        with suppress(JournalError):  # Its own page says what is wrong.
+            if question := open_question(ti):
+                questions.append((ti, question))
+    return render(
+        "overview.html",
+        report=report,
+        days=days,
+        in_dollars=in_dollars,
+        bars=_bars(report, [since + timedelta(days=number) for number in range(days)], in_dollars),
+        tasks=report.ranked("task")[:_MOST_TASKS],
+        questions=questions,
+        more_wait=len(waiting) > _MOST_QUESTIONS,
+        tab_of=_tab_of,
+    )
+
+
+def _bars(report: CostReport, days: list[date], in_dollars: bool) -> list[_Bar]:
+    totals = [report.by["day"].get(day.isoformat()) or Total() for day in days]
+    sizes = [float(total.usage.cost or 0) if in_dollars else total.usage.requests for total in totals]
+    tallest = max(sizes) or 1
+    return [_Bar(day, total, size / tallest) for day, total, size in zip(days, totals, sizes, strict=True)]
+
+
+def _tab_of(ti: Any) -> str:
+    """Return the path of a task instance's Agent tab in Airflow's own pages."""
+    ids = [quote(getattr(ti, name), safe="") for name in ("dag_id", "run_id", "task_id")]
+    mapped = f"/mapped/{ti.map_index}" if ti.map_index >= 0 else ""
+    return "/dags/{}/runs/{}/tasks/{}{}/plugin/agent".format(*ids, mapped)

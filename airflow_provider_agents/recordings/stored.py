@@ -1,0 +1,39 @@
+"""The recording of a task instance in Airflow's database."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from airflow_provider_agents import address
+from airflow_provider_agents.compat import database
+from airflow_provider_agents.recordings.extraction import extract
+from airflow_provider_agents.recordings.recording import Inputs, Recording, XCom
+from airflow_provider_agents.runtime.terms import is_credential
+
+_TIMES = ("logical_date", "data_interval_start", "data_interval_end", "run_after")
+
+
+def recording_of(ti: Any) -> Recording:
+    """Raise `NotRecorded` or `JournalError` if there can be none."""
+    recording = extract(database.StoredState(ti), address.identity(ti), Inputs())
+    run, xcoms = database.inputs_of(ti)
+    said = json.dumps([[step.request, step.data] for step in recording.steps], default=str)
+
+    def without_credentials(value: Any, name: str = "") -> Any:
+        """The journal's masking never saw these. What a model was sent is in the recording anyway."""
+        match value:
+            case dict():
+                return {key: without_credentials(item, key) for key, item in value.items()}
+            case list():
+                return [without_credentials(item, name) for item in value]
+            case str() if is_credential(name) and json.dumps(value)[1:-1] not in said:
+                return "***"
+        return value
+
+    context = {name: moment.isoformat() for name in _TIMES if (moment := getattr(run, name))}
+    recording.inputs = Inputs(
+        context={"run_id": ti.run_id, **context, "params": without_credentials(run.conf or {})},
+        upstream=[XCom(**xcom | {"value": without_credentials(xcom["value"], xcom["key"])}) for xcom in xcoms],
+    )
+    return recording

@@ -1,0 +1,39 @@
+"""The values of some of a table's rows, kept in the journal so that a recording can ask about them again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_provider_agents.journal.values import Mask, masked, size_of
+from airflow_provider_agents.tables.prompts import Prompter, column_named
+from airflow_provider_agents.tables.sources import Rows
+from airflow_provider_agents.tables.spec import TableSpec
+
+_MOST_ROWS = 100
+_MOST_BYTES = 50_000
+
+
+class KeptValues:
+    """A sample from across rows whose number is not known yet: every row, then every second, and so on.
+
+    :param of_all: Give every row's values, since any may come to be reviewed.
+    """
+
+    def __init__(self, rows: Rows, table: TableSpec, prompter: Prompter, mask: Mask, *, of_all: bool) -> None:
+        self.stride = 1
+        used = {*(column_named(name, rows, "key") for name in table.key), *prompter.columns}
+        self._columns = [name for name in rows.columns if name in used or rows.file_of]
+        self._file_of = rows.file_of
+        self._as_data = table.as_data
+        self._mask = mask
+        self._of_all = of_all
+
+    def of(self, position: int, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        if position >= self.stride * _MOST_ROWS:
+            self.stride *= 2
+        if position % self.stride and not self._of_all:
+            return None
+        kept = {"values": {name: self._as_data(values[name]) for name in self._columns}}
+        kept |= {"file": self._file_of(values)} if self._file_of else {}  # type: ignore[dict-item]
+        return masked(kept, self._mask) if size_of(kept) <= _MOST_BYTES else None
