@@ -19,6 +19,7 @@ PARTS = (
     "table_costs",
     "table_peers",
     "page",
+    "cost",
 )
 
 if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -12,6 +12,7 @@ from grpclib import GRPCError, Status
 
 from tests.support.airflow import ROOT, until
 from tests.support.backends import IMAGE
+from tests.support.examples import replay_example
 from tests.support.expected import BRANCHES_RUN, REMOVED, TYPED
 from tests.support.wheels import only_from
 
@@ -84,6 +85,7 @@ def test_the_demo_fails_once_and_then_hands_on_a_report_and_a_finding(airflow):
     assert "| west | -64.5% |" in printed
     assert all(text in printed for text in ("fails on purpose", "and replayed 4 in"))
     assert list((airflow.home / "agents/checkpoints").iterdir()) == []
+    assert replay_example(airflow, "agents_demo", "analyse", "Which region's").output.region == "west"
 
 
 def test_the_review_example_is_answered_from_a_second_terminal(airflow):
@@ -106,6 +108,7 @@ def test_the_review_example_is_answered_from_a_second_terminal(airflow):
     printed = process.log.read_text()
     assert re.findall(r"Paying \d+ for (\S+)", printed) == ["INV-1"]
     assert re.search(r"^Paid INV-1\.\n.*The reason: Too much\.\nNote: Sign it\.$", printed, re.MULTILINE)
+    assert replay_example(airflow, "agents_review", "settle", "Pay the open").output[-1] == "Note: Sign it."
 
 
 def test_the_analyst_example_reports_the_files_own_totals_after_a_review(airflow, monkeypatch):
@@ -128,6 +131,7 @@ def test_the_analyst_example_reports_the_files_own_totals_after_a_review(airflow
     ]
     assert "From 64 orders. The chart is an image/png." in report.read_text()
     assert report.with_name("chart.png").read_bytes().startswith(b"\x89PNG")
+    replay_example(airflow, "agents_analyst", "analyse", "Chart each")
 
 
 def test_words_and_edits_are_sent_from_a_second_terminal(airflow):
@@ -185,6 +189,7 @@ def test_a_long_external_job_defers_the_task_and_is_submitted_once(airflow, team
 def test_the_team_example_is_the_same_in_python_and_yaml(airflow):
     printed = airflow.run("dags", "test", "agents_team").stdout
     assert re.search(r"^(Revenue of the west: [\d.]+ Revenue of the north: [\d.]+)\n\1\n.* equal: True$", printed, re.M)
+    assert replay_example(airflow, "agents_team", "in_python", "Revenue of the {region}").output in printed
 
 
 def test_airflow_retries_when_modal_has_no_capacity(airflow, modal):
@@ -215,6 +220,9 @@ def test_the_product_review_example_counts_only_valid_scores(airflow):
     assert "kettle: 33.3%, 0.0%, 0.0%, 0.0%, 66.7% [" in printed
     assert "lamp: 0.0%, 0.0%, 0.0%, 0.0%, 0.0% ['asks for 0', 'asks for 6']" in printed
     assert printed.count("  - Look into") == 9
+    assert replay_example(airflow, "agents_product_reviews", "rate", "{review}").output["rows"] == 9
+    advice = replay_example(airflow, "agents_product_reviews", "suggest", "Suggest three", map_index=1).output
+    assert f"  - {advice.improvements[0]}" in printed
 
 
 def test_the_invoice_example_makes_a_typed_table_of_a_folder(airflow):
@@ -223,3 +231,4 @@ def test_the_invoice_example_makes_a_typed_table_of_a_folder(airflow):
         '"number": "0043", "supplier": "Fjord Freight (synthetic)", "issued": "2026-03-09", "total": "89.90"' in printed
     )
     assert printed.count('"row_error": null') == 3
+    assert replay_example(airflow, "agents_invoices", "read", "Extract the").output["rows"] == 3

@@ -317,3 +317,44 @@ def test_an_open_tab_follows_a_clear_and_says_when_it_cannot(people, waiting):
     expect(tab.get_by_role("alert")).to_contain_text("your sign-in has expired")
     tab.reload()
     expect(tab.get_by_role("link", name="Sign in to Airflow")).to_be_visible()
+
+
+def test_the_agents_page_is_in_the_navigation_and_leads_to_each_run(airflow, run, log_in):
+    run.reaches("markup/1", "success")
+    airflow.api("POST", "/dags/people/dagRuns", dag_run_id="second:run+1", logical_date=None)
+    assert httpx.get(f"{airflow.url}/agents/", timeout=60, trust_env=False).status_code == 401
+    tab = log_in("viewer")
+    until(lambda: "second:run+1" in airflow.client.get("/agents/").text, "a question")
+    tab.get_by_role("link", name="Agents").click()
+    page = tab.frame_locator("iframe[title=Agents]")
+    # Two instances of two replies, each of 1,840 tokens in and 120 out, at gpt-4o's $2.50 and $10 a million.
+    expect(page.locator("tr:has-text('page.markup') td")).to_have_text(
+        ["page.markup", "$0.0232", "", "4", "7,360", "480"]
+    )
+    expect(page.locator(".chart rect").last).to_be_visible()
+    expect(page.locator("#costs h2")).to_contain_text("Cost by day")
+    photograph(tab, "overview")
+    page.get_by_role("link", name="page.markup").click()
+    expect(tab.frame_locator("iframe[title=Agent]").locator(".state")).to_have_text("success")
+
+    tab.goto(f"{airflow.url}/agents/?days=7")
+    tab.set_viewport_size({"width": 375, "height": 700})
+    assert tab.evaluate("document.documentElement.scrollWidth") == 375
+    tab.set_viewport_size({"width": 1700, "height": 1150})
+    tab.locator("#waiting tr:has-text('second:run+1') a").first.click()
+    expect(tab.frame_locator("iframe[title=Agent]").locator(".question")).to_be_visible()
+
+
+def test_a_user_who_may_read_one_dag_sees_only_that_on_the_agents_page(airflow, run, people, log_in):
+    def seen_by(user):
+        (tab := log_in(user)).goto(f"{airflow.url}/agents/")
+        rows = [row.split("\t") for row in tab.locator(".costs").first.locator("tr:has(td)").all_inner_texts()]
+        requests = int(tab.locator(".figures dd").nth(1).inner_text())
+        assert requests == sum(int(row[3]) for row in rows)
+        return {row[0].partition(".")[0] for row in rows}, "page." in tab.locator("main").inner_text()
+
+    run.reaches("markup/1", "success")
+    airflow.api("POST", "/dags/page/dagRuns", dag_run_id="waits", logical_date=None)
+    until(lambda: "<td>waits</td>" in airflow.client.get("/agents/").text, "a question")
+    until(lambda: "people." in airflow.client.get("/agents/").text, "a charge")
+    assert (seen_by("viewer"), seen_by("outsider")) == (({"page", "people"}, True), ({"people"}, False))

@@ -115,6 +115,7 @@ class Observed:
     tokens: int = 0
     questions: list = field(default_factory=list)
     tries: int = 1
+    instance: Any = None
 
 
 def deps_of(observed, secret):
@@ -298,6 +299,6 @@ def as_a_task(case, store):
     instance = Instance(task, {"root": model(case.root, "root"), "kid": model(case.child, "kid")}, store)
     instance.context["prompt"] = case.prompt.replace("SECRET", values.LONG_SECRET)
     run = instance.finish(answers())
-    observed.output, observed.tries = run.output, run.tries
+    observed.output, observed.tries, observed.instance = run.output, run.tries, instance
     observed.tokens = run.xcom["usage"]["input_tokens"] + run.xcom["usage"]["output_tokens"]
     return observed

@@ -11,6 +11,7 @@ from datetime import timedelta, timezone
 import pytest
 from airflow.sdk.log import mask_secret
 
+from airflow_provider_agents.testing import Recording, replay
 from tests.oracle import values
 from tests.oracle.cases import EDIT, Case, as_a_task, on_plain_pydantic_ai
 from tests.support.agents import DyingStore
@@ -43,7 +44,7 @@ def repeats(task):
 
 
 @pytest.mark.parametrize("seed", range(CASES))
-def test_a_task_does_what_plain_pydantic_ai_does(seed, log):
+def test_a_task_does_what_plain_pydantic_ai_does(seed, log, tmp_path):
     for secret in (values.LONG_SECRET, *values.ORDINARY_SECRETS):
         mask_secret(secret)
     case = Case.of(seed)
@@ -61,6 +62,17 @@ def test_a_task_does_what_plain_pydantic_ai_does(seed, log):
         assert_same(crashed, plain)
         assert (crashed.tries, crashed.tokens, len(crashed.questions)) == (2, plain.tokens, len(whole.questions))
         assert not finished_steps_that_ran_again(case, crashed, store.recorded)
+        whole = crashed
+
+    if whole.instance.task.keep_transcript:
+        assert_its_recording_replays(whole, plain, tmp_path)
+
+
+def assert_its_recording_replays(whole, plain, tmp_path):
+    asked = repeats(whole)
+    whole.instance.run.recording.save(tmp_path / "run.json")
+    played = replay(whole.instance.task, Recording.load(tmp_path / "run.json")).output
+    assert (spelled_out(played), played, repeats(whole)) == (spelled_out(plain.output), plain.output, asked)
 
 
 def finished_steps_that_ran_again(case, task, recorded):

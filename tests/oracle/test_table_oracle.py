@@ -10,7 +10,7 @@ from pydantic_ai import Agent, FunctionToolset, ModelResponse, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_core import to_jsonable_python
 
-from airflow_provider_agents.testing import ScriptedModel, approve, call, run_task
+from airflow_provider_agents.testing import ScriptedModel, approve, call, replay, run_task
 from tests.oracle import values
 from tests.support.tables import labelling, notes
 
@@ -63,7 +63,7 @@ def test_a_row_holds_what_plain_pydantic_ai_gives_or_the_task_fails(db, name, st
         with pytest.raises(Exception, match="The table refused"):
             run_task(task, model, answers=[approve()] * ("review_when" in way))
         return
-    run_task(task, model, crash_at=1, answers=[approve()] * ("review_when" in way))
+    replay(task, run_task(task, model, crash_at=1, answers=[approve()] * ("review_when" in way)).recording)
     if "reuse" in way:
         db("DELETE FROM labels")
         run_task(task, model)

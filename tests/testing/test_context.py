@@ -23,7 +23,8 @@ def said(agent, **given):
 
 def test_dates_macros_params_and_variables(monkeypatch):
     monkeypatch.setenv("AIRFLOW_VAR_SHOP", "Süd")
-    text = "{{ macros.ds_add(ds, 1) }} {{ ts_nodash }} {{ params.a }}{{ params.b }} {{ dag_run.conf }} {{ var.value.shop }}"
+    text = "{{ macros.ds_add(ds, 1) }} {{ ts_nodash }} {{ params.a }}{{ params.b }} "
+    text += "{{ dag_run.conf }} {{ var.value.shop }}"
     with DAG("d", params={"a": Param(1, type="integer"), "b": "x"}):
         agent = AgentOperator(task_id="t", prompt=text)
     context = {"ds": "2026-01-31", "params": {"b": "y"}}
