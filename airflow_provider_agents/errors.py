@@ -18,6 +18,9 @@ class SandboxError(Exception):
 class SandboxTerminalError(SandboxError):
     """A failure to make a sandbox, or the loss of one. The try fails and Airflow retries it."""
 
+    _made_nothing = False
+    """Whether it is certain that there is no sandbox to destroy, as after a connection that is not defined."""
+
 
 class JournalError(Exception):
     """A failure to write a step to the journal or to read it back. The try fails and Airflow retries it."""

@@ -58,7 +58,9 @@ def _sandboxes() -> Iterator[Leftover]:
         store = database.StoredState(ti)
         # Read before the state is: a try that starts later gives its sandboxes new names.
         stored = store.get(PREFIX + KEY)
-        if stored is not None and database.state_of(ti) not in _LIVE:
+        if stored is not None and database.state_of(ti) in _LIVE:
+            print(f"Spared the sandboxes of {address.title(ti)}, which is running. If it is not, mark it as failed.")
+        elif stored is not None:
             for record in unseal(Sandboxes, stored, "the list of sandboxes").records:
                 yield f"sandbox {record.name} of {address.title(ti)}", functools.partial(_destroy, record, ti)
 

@@ -79,14 +79,17 @@ class SandboxRegistry:
         self._sandboxes.records = [*(other for other in self._sandboxes.records if other.name != record.name), record]
         await self._store.set(KEY, seal(self._sandboxes), _NAME)
 
+    async def forget(self, record: SandboxRecord) -> None:
+        self._sandboxes.records.remove(record)
+        if self._sandboxes.records:
+            await self._store.set(KEY, seal(self._sandboxes), _NAME)
+        else:
+            await self._store.delete(KEY, _NAME)
+
     async def destroy(self, record: SandboxRecord, declared: Sequence[SandboxBackend]) -> None:
         """Destroy a sandbox. A failure is logged and stays on the list: it must not fail a finished task."""
         try:
             await record.destroy(declared)
-            self._sandboxes.records.remove(record)
-            if self._sandboxes.records:
-                await self._store.set(KEY, seal(self._sandboxes), _NAME)
-            else:
-                await self._store.delete(KEY, _NAME)
+            await self.forget(record)
         except Exception as error:
             self._log.warning("Could not destroy sandbox %s: %r. Run `airflow agents clean`.", record.name, error)

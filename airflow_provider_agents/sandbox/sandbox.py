@@ -119,6 +119,10 @@ class Sandbox:
             await self._fill(workspace)
         except SandboxTerminalError as error:
             self.failure = error
+            if error._made_nothing and (unused := self._record):
+                self._record = None
+                if self.registry:
+                    await self.registry.forget(unused)
             raise
         except Exception as error:
             self.failure = SandboxTerminalError(f"Could not {action}: {type(error).__name__}: {error}")

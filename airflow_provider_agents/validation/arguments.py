@@ -11,14 +11,14 @@ from pydantic_ai.capabilities import Toolset
 
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.journal.budget import read_limits
-from airflow_provider_agents.sandbox.toolset import SandboxToolset, tool_names
+from airflow_provider_agents.sandbox.toolset import SandboxToolset, config_of, tool_names
 from airflow_provider_agents.subagents.compiler import Compiled, compile_team, place_of
 from airflow_provider_agents.subagents.definitions import AgentDefinition
 from airflow_provider_agents.subagents.delegation import PREFIX
 from airflow_provider_agents.subagents.plan_schema import Child, Definition, Live
 from airflow_provider_agents.validation import rules
 from airflow_provider_agents.validation.types import check_types
-from airflow_provider_agents.validation.walk import MAX_NODES, walk
+from airflow_provider_agents.validation.walk import MAX_NODES, RESULTS_TO, walk
 
 TREES = ("toolsets", "capabilities", "agent_params")
 TEAM = ("subagents", "agent_resources")
@@ -54,6 +54,12 @@ def check_arguments(arguments: Mapping[str, Any], *, is_table: bool = False) -> 
             raise rules.sandbox_in_table(f"the sandbox at {sandboxes[0]}")
     if error := rules.refusal(rules.flagged(arguments) + rules.approvals(nodes), parts):
         raise error
+    for node, at in nodes:
+        if isinstance(node, SandboxToolset) and at.endswith(RESULTS_TO) and not config_of(node).exports:
+            raise AgentConfigError(
+                f"the sandbox at {at} is in no agent's toolsets and has no exports, so nothing could read what is "
+                "saved there. List that same object in toolsets."
+            )
     extras = {f"agent_params[{name!r}]": params.get(name) for name in ("tools", "toolsets", "capabilities")}
     extras["capabilities"] = arguments.get("capabilities")
     if team:

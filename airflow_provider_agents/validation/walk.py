@@ -14,6 +14,7 @@ from airflow_provider_agents.errors import AgentConfigError
 
 MAX_DEPTH = 64
 MAX_NODES = 10_000
+RESULTS_TO = "results_to"
 
 NODES = (toolsets.AbstractToolset, AbstractCapability, Tool)
 SEQUENCES = (list, tuple, UserList)
@@ -34,6 +35,7 @@ def walk(roots: Mapping[str, Any]) -> list[tuple[Any, str]]:
     """Return each node once, with a path such as `toolsets[0] > prefixed('py')`."""
     found: dict[int, tuple[Any, str]] = {}
     above: dict[int, int] = {}
+    referred: list[tuple[Any, list[str]]] = []
 
     def visit(node: Any, path: list[str], loose: int) -> None:
         """`loose` counts the edges on the path that may be mere references."""
@@ -47,12 +49,17 @@ def walk(roots: Mapping[str, Any]) -> list[tuple[Any, str]]:
             )
         found[id(node)], above[id(node)] = (node, " > ".join(path)), loose
         for attribute, index, child in _children(node):
-            visit(child, [*path, _label(node, attribute) + index], loose + (attribute not in _DELEGATING))
+            if attribute == RESULTS_TO:  # A sandbox is named for where it is listed, if it is.
+                referred.append((child, [*path, _label(node, attribute)]))
+            else:
+                visit(child, [*path, _label(node, attribute) + index], loose + (attribute not in _DELEGATING))
         del above[id(node)]
 
     for name, value in roots.items():
         for index, node in _nodes_in(value):
             visit(node, [name + index], 0)
+    for node, path in referred:
+        visit(node, path, 0)
     return list(found.values())
 
 

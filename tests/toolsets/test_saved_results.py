@@ -153,6 +153,14 @@ def test_a_plain_sandbox_is_refused_by_this_route_too(sqlite):
         SQLToolset("db", ["t"], results_to="sandbox")
 
 
+def test_a_sandbox_that_nothing_could_read_is_refused():
+    saving = SQLToolset("db", ["t"], results_to=(box := sandbox()))
+    with pytest.raises(AgentConfigError, match="List that same object in toolsets"):
+        agent(toolsets=[saving, sandbox()])
+    with pytest.raises(AgentConfigError, match=r"the sandbox at toolsets\[1\]"):
+        agent(toolsets=[saving, box], durable=True)
+
+
 def test_an_agent_inside_a_tool_is_refused_since_it_would_get_another_sandbox(sqlite):
     async def nested() -> str:
         toolsets = [box := sandbox(), SQLToolset("db", ["t"], results_to=box)]

@@ -29,7 +29,7 @@ _ISOLATION = (
     "--uid 1000 --gid 1000 --hostname sandbox --proc /proc --dev /dev --size 67108864 --tmpfs /dev/shm "
     "--remount-ro /dev"
 )
-_PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+_PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/fonts")
 _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/ssl/certs", "/etc/pki/tls/certs")
 
 

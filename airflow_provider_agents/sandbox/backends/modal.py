@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic_ai.workspaces import WorkspaceRef, WorkspaceUnavailableError
 
-from airflow_provider_agents.errors import AgentConfigError
+from airflow_provider_agents.errors import AgentConfigError, SandboxTerminalError
 from airflow_provider_agents.moving import explains_lacking
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
 from airflow_provider_agents.sandbox.backends import remote
@@ -75,10 +75,15 @@ class ModalSandboxBackend(SandboxBackend):
             raise AgentConfigError(f"A Modal sandbox lives at most {_LONGEST_LIFE} s. Lower lifetime.")
 
     async def create(self, spec: SandboxSpec, *, name: str) -> ModalWorkspace:
-        async with remote.creating("a Modal sandbox", self.create_timeout, _fix):
-            import modal
+        try:
+            async with remote.creating("a Modal sandbox", self.create_timeout, _fix):
+                import modal
 
-            client, environment = await self._connect()
+                client, environment = await self._connect()
+        except SandboxTerminalError as error:
+            error._made_nothing = True
+            raise
+        async with remote.creating("a Modal sandbox", self.create_timeout, _fix):
             app = await modal.App.lookup.aio(
                 self.app_name, client=client, environment_name=environment, create_if_missing=True
             )

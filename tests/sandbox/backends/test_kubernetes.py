@@ -6,8 +6,11 @@ import json
 import os
 import random
 import re
+import signal
 import socket
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -23,13 +26,26 @@ from airflow_provider_agents import testing
 from airflow_provider_agents.sandbox.backends.kubernetes import network
 from airflow_provider_agents.sandbox.streams import Tail, sh
 from airflow_provider_agents.testing import ScriptedModel, call, run_task
+from airflow_provider_agents.testing.task import Instance
 from tests.support.agents import agent
-from tests.support.airflow import ROOT, until
+from tests.support.airflow import ROOT, Airflow, until
 from tests.support.backends import results, shell
 from tests.support.kubernetes import new_namespace
 
 OPEN = SandboxSpec(block_network=False)
 POLICY = "networking.k8s.io/v1", "NetworkPolicy"
+KILLED = """
+import os
+from airflow.providers.agents import AgentOperator, KubernetesSandboxBackend, SandboxSpec, SandboxToolset
+from airflow.sdk import DAG
+from airflow_provider_agents.testing import ScriptedModel, call
+
+ScriptedModel(call("list_directory"), lambda turn: os.kill(os.getpid(), 9)).serve("llm")
+with DAG("killed"):
+    pods = KubernetesSandboxBackend(image={image!r}, kubernetes_conn_id="cluster")
+    toolset = SandboxToolset(pods, spec=SandboxSpec(block_network=False))
+    AgentOperator(task_id="t", prompt="Go.", llm_conn_id="llm", toolsets=[toolset])
+"""
 
 
 @pytest.fixture
@@ -48,6 +64,10 @@ class TestContract(testing.SandboxBackendSuite):
     @pytest.fixture
     def spec(self):
         return OPEN
+
+    async def test_a_command_may_list_the_processes(self, backend):
+        result = await backend.run("cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ; echo end", shell=True)
+        assert (result.exit_code, result.stdout.endswith("end\n")) == (0, True)
 
     async def test_input_and_output_arrive_whole_though_the_command_replaces_its_shell(self, backend):
         async def chunks():
@@ -136,6 +156,29 @@ def test_a_pod_that_cannot_be_made_is_terminal_with_the_clusters_reason(namespac
     namespace.kubectl("create", "quota", "none", "--hard=pods=0")
     until(lambda: namespace.items("quota")[0].get("status"), "the quota")
     assert re.search("exceeded quota: none.*Raise", refusal(namespace.backend()))
+
+
+def test_a_pod_that_was_never_made_is_not_left_for_clean(namespace, monkeypatch):
+    use_account(namespace, "nobody", monkeypatch)
+    for conn_id in ("cluster", "misspelt"):
+        toolset = SandboxToolset(namespace.backend(kubernetes_conn_id=conn_id))
+        instance = Instance(agent(toolsets=[toolset]), ScriptedModel(call("list_directory")))
+        with pytest.raises(SandboxTerminalError):
+            instance.finish()
+        assert "agents/sandboxes" not in instance.store.values
+
+
+def test_clean_finds_a_killed_tasks_pod_through_a_stored_connection(namespace, tmp_path):
+    (dags := tmp_path / "dags").mkdir()
+    (dags / "killed.py").write_text(KILLED.format(image=namespace.image))
+    (airflow := Airflow(tmp_path, dags)).run("db", "migrate")
+    extra = {"kube_config_path": airflow.env.pop("KUBECONFIG"), "namespace": namespace.name}
+    airflow.run("connections", "add", "cluster", "--conn-json", json.dumps({"conn_type": "kubernetes", "extra": extra}))
+    assert airflow.run("dags", "test", "killed", check=False).returncode == -signal.SIGKILL
+    assert ("Spared" in airflow.run("agents", "clean").stdout, len(namespace.items("pods"))) == (True, 1)
+    with closing(sqlite3.connect(tmp_path / "airflow.db")) as database, database:
+        database.execute("UPDATE task_instance SET state = 'failed'")  # As a scheduler would, in time.
+    assert ("Removed sandbox" in airflow.run("agents", "clean").stdout, namespace.items("pods")) == (True, [])
 
 
 def test_an_evicted_pod_is_never_replaced_by_an_empty_one(namespace):

@@ -60,7 +60,9 @@ class KubernetesSandboxBackend(SandboxBackend):
                 workspace = await self._start(cluster, spec, name)
             if spec.packages:
                 await packages.copy_into(workspace, spec.packages)
-        except Exception:
+        except Exception as error:
+            if isinstance(error, SandboxTerminalError):
+                error._made_nothing = not (cluster and cluster.may_have_made_something)
             if cluster:
                 with closing(cluster), suppress(Exception):  # The first error says more. The task tries again.
                     await asyncio.wait_for(cluster.delete_pods(name), _DESTROY_SECONDS)

@@ -43,6 +43,7 @@ class Cluster:
         self.settings = client.configuration
         self.delay = ""
         """Why the pod that is being waited for has not started."""
+        self.may_have_made_something = False
         self._client = client
 
     @classmethod
@@ -61,7 +62,13 @@ class Cluster:
         self._client.close()
 
     async def create(self, kind: str, manifest: Manifest) -> Manifest:
-        return await self._request("create", kind, body=manifest)
+        before, self.may_have_made_something = self.may_have_made_something, True
+        try:
+            return await self._request("create", kind, body=manifest)
+        except ClusterError as error:
+            if 400 <= error.status < 500:
+                self.may_have_made_something = before
+            raise
 
     async def find(self, kind: str, **selectors: str) -> list[Manifest]:
         found: list[Manifest] = (await self._request("list", kind, **selectors))["items"] or []

@@ -31,10 +31,11 @@ _STDIN, _STDOUT, _STDERR, _STATUS, _CLOSE = 0, 1, 2, 3, 255
 _FRAME_BYTES = 2**16
 _WATCH_SECONDS = 15
 _STATUS_LAG_SECONDS = 5
-# The command comes as the first line of input, since an exec's arguments are part of its URL, and so of audit logs.
+# The command comes as a line of input, since an exec's arguments are part of its URL, and so of audit logs. So does
+# the mark, which a list of processes would otherwise print.
 # The shell outlives it: a command that takes the shell's place and closes its output has its input cut short.
 # The marks show that all output has arrived, even while a background process keeps the streams open.
-_RUN = """mark=$1; read -r line; eval "set -- $(printf %s "$line" | base64 -d)"; "$@"
+_RUN = """read -r mark line; eval "set -- $(printf %s "$line" | base64 -d)"; "$@"
 printf '%s%03d' "$mark" $?; printf '%s000' "$mark" >&2"""
 
 
@@ -60,9 +61,10 @@ class PodWorkspace(remote.RemoteWorkspace):
         mark = uuid.uuid4().hex
         outputs = {_STDOUT: _Marked(stdout, mark.encode()), _STDERR: _Marked(stderr, mark.encode())}
         try:
-            async with self._exec(sh(_RUN, mark)) as socket:
+            async with self._exec(sh(_RUN)) as socket:
                 receiving = asyncio.ensure_future(_receive(socket, outputs))
-                jobs = [receiving, *map(asyncio.ensure_future, (_send(socket, argv, stdin), self._watch(socket)))]
+                sending = _send(socket, mark, argv, stdin)
+                jobs = [receiving, *map(asyncio.ensure_future, (sending, self._watch(socket)))]
                 try:
                     while not receiving.done():
                         done, _ = await asyncio.wait([j for j in jobs if not j.done()], return_when="FIRST_COMPLETED")
@@ -165,7 +167,7 @@ class _Marked:
             await self._sink(self._held)
 
 
-async def _send(socket: ClientWebSocketResponse, argv: Sequence[str], stdin: Source | None) -> None:
+async def _send(socket: ClientWebSocketResponse, mark: str, argv: Sequence[str], stdin: Source | None) -> None:
     async def is_sent(channel: int, data: bytes) -> bool:
         try:
             for start in range(0, len(data), _FRAME_BYTES):
@@ -174,7 +176,8 @@ async def _send(socket: ClientWebSocketResponse, argv: Sequence[str], stdin: Sou
             return False  # The command stopped reading; its exit code says why.
         return True
 
-    if await is_sent(_STDIN, base64.b64encode(os.fsencode(shlex.join(argv))) + b"\n") and stdin:
+    line = b"%b %b\n" % (mark.encode(), base64.b64encode(os.fsencode(shlex.join(argv))))
+    if await is_sent(_STDIN, line) and stdin:
         async for chunk in stdin:
             if not await is_sent(_STDIN, chunk):
                 break
