@@ -29,4 +29,8 @@ def page_path(ti: Any) -> str:
 
 
 def page_url(ti: Any) -> str:
-    return base_url() + page_path(ti) + ("" if ti.map_index in (None, -1) else f"?map_index={ti.map_index}")
+    return base_url() + page_link(ti)
+
+
+def page_link(ti: Any) -> str:
+    return page_path(ti) + ("" if ti.map_index in (None, -1) else f"?map_index={ti.map_index}")

@@ -18,7 +18,7 @@ def samples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
-def test_the_samples_run(page, monkeypatch):
+def test_the_samples_run(page, monkeypatch, tmp_path):
     module = types.ModuleType(f"sample_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(ROOT)
@@ -26,7 +26,7 @@ def test_the_samples_run(page, monkeypatch):
         exec(compile(sample, page, "exec"), vars(module))
     for name, test in vars(module).items():
         if name.startswith("test_"):
-            test()
+            test(*[tmp_path][: test.__code__.co_argcount])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

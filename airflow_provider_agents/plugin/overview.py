@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
-from typing import Annotated, Any
-from urllib.parse import quote
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
+from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.compat.web import MayRead
 from airflow_provider_agents.errors import JournalError
@@ -53,7 +53,7 @@ def overview(may_read: MayRead, days: Annotated[int, Query(ge=1, le=366)] = 30) 
         tasks=report.ranked("task")[:_MOST_TASKS],
         questions=questions,
         more_wait=len(waiting) > _MOST_QUESTIONS,
-        tab_of=_tab_of,
+        page_of=address.page_link,
     )
 
 
@@ -62,10 +62,3 @@ def _bars(report: CostReport, days: list[date], in_dollars: bool) -> list[_Bar]:
     sizes = [float(total.usage.cost or 0) if in_dollars else total.usage.requests for total in totals]
     tallest = max(sizes) or 1
     return [_Bar(day, total, size / tallest) for day, total, size in zip(days, totals, sizes, strict=True)]
-
-
-def _tab_of(ti: Any) -> str:
-    """Return the path of a task instance's Agent tab in Airflow's own pages."""
-    ids = [quote(getattr(ti, name), safe="") for name in ("dag_id", "run_id", "task_id")]
-    mapped = f"/mapped/{ti.map_index}" if ti.map_index >= 0 else ""
-    return "/dags/{}/runs/{}/tasks/{}{}/plugin/agent".format(*ids, mapped)

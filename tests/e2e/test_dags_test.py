@@ -125,7 +125,7 @@ def test_the_analyst_example_reports_the_files_own_totals_after_a_review(airflow
 
         airflow.run("agents", "answer", until(codes, "the review")[0], "--approve")
         assert process.wait(120) == 0
-    (report,) = airflow.home.glob("reports/*/report.md")
+    (report,) = (chart.with_name("report.md") for chart in airflow.home.glob("reports/*/chart.png"))
     assert re.findall(r"\| (\w+) \| ([\d.]+) \|", report.read_text()) == [
         (region, f"{total:.2f}") for region, total in totals.most_common()
     ]

@@ -335,14 +335,14 @@ def test_the_agents_page_is_in_the_navigation_and_leads_to_each_run(airflow, run
     expect(page.locator("#costs h2")).to_contain_text("Cost by day")
     photograph(tab, "overview")
     page.get_by_role("link", name="page.markup").click()
-    expect(tab.frame_locator("iframe[title=Agent]").locator(".state")).to_have_text("success")
+    expect(page.locator(".state")).to_have_text("success")
 
     tab.goto(f"{airflow.url}/agents/?days=7")
     tab.set_viewport_size({"width": 375, "height": 700})
     assert tab.evaluate("document.documentElement.scrollWidth") == 375
     tab.set_viewport_size({"width": 1700, "height": 1150})
     tab.locator("#waiting tr:has-text('second:run+1') a").first.click()
-    expect(tab.frame_locator("iframe[title=Agent]").locator(".question")).to_be_visible()
+    expect(tab.locator(".question")).to_be_visible()
 
 
 def test_a_user_who_may_read_one_dag_sees_only_that_on_the_agents_page(airflow, run, people, log_in):
