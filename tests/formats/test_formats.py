@@ -6,8 +6,12 @@ import pytest
 from airflow.providers.agents import AgentPlan, JournalError
 
 from airflow_provider_agents.hitl.questions import Question, Reply
-from airflow_provider_agents.journal.entries import FORMAT
-from airflow_provider_agents.testing import approve
+from airflow_provider_agents.journal.entries import FORMAT, Head, unseal
+from airflow_provider_agents.recordings import recording
+from airflow_provider_agents.recordings.extraction import extract
+from airflow_provider_agents.testing import Recording, approve, replay
+from airflow_provider_agents.testing.task import MemoryStore
+from tests.formats import recorded
 from tests.formats.paused import instance, table
 from tests.support import teams
 from tests.support.agents import Bank
@@ -54,3 +58,23 @@ def test_an_answer_that_was_kept_in_format_1_opens():
     }
     with pytest.raises(JournalError, match="Upgrade"):
         Reply.load({"format": FORMAT + 1})
+
+
+@pytest.mark.parametrize("number", range(1, recording.FORMAT + 1))
+def test_a_recording_in_each_format_replays(number):
+    assert replay(recorded.team(), Recording.load(recorded.HERE / f"recording-{number}.json")).output == "Paid."
+    run = replay(recorded.table(), Recording.load(recorded.HERE / f"recording-{number}-table.json"))
+    assert [(row.label, row.output) for row in run.recording.rows] == [("id=1", "GRÖSSE")]
+
+
+def test_a_stored_bill_opens():
+    stored = json.loads(json.loads((recorded.HERE / "bill-2.json").read_text())["agents/journal"])
+    (charge,) = unseal(Head, stored, "its head").bill.charges
+    assert (charge.model, charge.usage.requests, charge.saved["replay"].requests) == ("scripted", 4, 1)
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_journal_from_before_recordings_gives_one(number):
+    (store := MemoryStore()).values = json.loads(Path(__file__).with_name(f"{number}.json").read_text())["state"]
+    taken = extract(store, {"dag_id": "d", "run_id": "r", "task_id": "t"}, recording.Inputs())
+    assert ("paid alice" in json.dumps([step.data for step in taken.steps]), taken.is_finished) == (True, False)
