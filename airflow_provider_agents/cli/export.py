@@ -24,5 +24,5 @@ def export(args: Namespace) -> None:
     rows = f" of {len(recording.rows)} rows" if recording.rows else ""
     print(f"Wrote {len(recording.steps)} steps{rows} and {len(recording.decisions)} decisions to {args.to}.")
     if not recording.is_finished:
-        print("The run did not finish, so a replay ends where it did.")
+        print("The run has no result, so a replay fails where the run was rejected, failed or is waiting.")
     print("It holds prompts, tool results and the XComs of upstream tasks. Read it before you share it.")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,6 +16,7 @@ from airflow_provider_agents.journal.requests import PARTS
 from airflow_provider_agents.recordings.differences import steady
 from airflow_provider_agents.recordings.extraction import row_of
 from airflow_provider_agents.recordings.recording import Recording, Step
+from airflow_provider_agents.runtime.runner import CHANGES_ASKED
 
 RecordedCase: TypeAlias = Case[Recording, Any, dict[str, Any]]
 
@@ -37,7 +39,7 @@ def verdict(output: Any, expected: Any, facts: dict[str, Any], output_type: Any)
     output = steady(output, output_type)
     if facts["is_approved"] and output == steady(expected, output_type):
         return AGREES
-    if output in steady(facts["rejected"], output_type):
+    if any(output == steady(rejected, output_type) for rejected in facts["rejected"]):
         return CAME_BACK
     return DIFFERS if facts["is_approved"] or facts["rejected"] else None
 
@@ -72,16 +74,26 @@ def cases_of(recording: Recording, most_rows: int) -> Iterator[RecordedCase]:
         yield _case(f"{name} {row.label}", recording.model_copy(update=own), row.output)
 
 
+def first_round(recording: Recording) -> list[Step]:
+    """Return the replies up to a reviewer's first request for changes, which is as far as a comparison goes."""
+    replies = (step for step in recording.steps if step.kind == "model")
+    return list(itertools.takewhile(lambda it: not it.request.get("prompt", "").startswith(CHANGES_ASKED), replies))
+
+
+def used_by(steps: Iterable[Step]) -> Usage:
+    return sum((step.usage for step in steps if step.usage), Usage())
+
+
 def _case(name: str, recording: Recording, output: Any) -> RecordedCase:
     reviews = [decision for decision in recording.decisions if decision.kind == "review"]
     last = reviews[-1] if reviews and reviews[-1].decision == "approve" else None
-    used = sum((step.usage for step in recording.steps if step.kind == "model" and step.usage), Usage())
+    replies = first_round(recording)
     facts = {
         "recorded_output": reviews[0].content if reviews else output,
         "is_approved": last is not None,
         "rejected": [it.content for it in reviews if it.decision != "approve" or it.edit is not None],
-        "usage": used.as_json(),
-        "seconds": round(sum(step.seconds for step in recording.steps if step.kind == "model"), 3),
+        "usage": used_by(replies).as_json(),
+        "seconds": round(sum(step.seconds for step in replies), 3),
     }
     expected = last and (last.content if last.edit is None else last.edited)
     return Case(name=name, inputs=recording, expected_output=expected, metadata=facts)

@@ -11,13 +11,21 @@ from pydantic_ai.models import Model
 from pydantic_evals import Dataset
 
 from airflow_provider_agents.comparison.budget import ComparisonBudget
-from airflow_provider_agents.comparison.cases import AGREES, CAME_BACK, RecordedCase, Reviewers, verdict
+from airflow_provider_agents.comparison.cases import (
+    AGREES,
+    CAME_BACK,
+    RecordedCase,
+    Reviewers,
+    first_round,
+    used_by,
+    verdict,
+)
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.hitl.shown import as_json
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
-from airflow_provider_agents.journal.entries import Usage
+from airflow_provider_agents.journal.entries import ROOT_AGENT, Usage
 from airflow_provider_agents.recordings.differences import steady
-from airflow_provider_agents.recordings.recording import Recording
+from airflow_provider_agents.recordings.recording import Recording, Step
 from airflow_provider_agents.tables.estimates import prices_of
 from airflow_provider_agents.tables.metering import MeteredModel
 from airflow_provider_agents.testing.playing import play
@@ -63,7 +71,7 @@ class Comparison:
         self._errors: dict[int, str] = {}
 
     def forecast(self) -> tuple[Model, Usage]:
-        """Return the root's model, and what the recorded requests would cost at its prices."""
+        """Return the root's model, and what the recorded requests would cost: the root's at its prices."""
 
         def stop(conn_id: str, model_id: str | None, is_root: bool) -> Model:
             raise _RootModel(self._model(conn_id, model_id, is_root))
@@ -72,10 +80,12 @@ class Comparison:
             play(self._task, self._cases[0].inputs, stop)
         except _RootModel as found:
             model: Model = found.args[0]
-        used = _used_by(self._cases)
+        replies = _replies_of(self._cases)
+        root = used_by(step for step in replies if step.agent == ROOT_AGENT)
+        children = used_by(step for step in replies if step.agent != ROOT_AGENT)
         prices = prices_of(model)
-        cost = prices and prices[0] * used.input_tokens + prices[1] * used.output_tokens
-        return model, used.model_copy(update={"cost": cost})
+        cost = prices and prices[0] * root.input_tokens + prices[1] * root.output_tokens + (children.cost or 0)
+        return model, (root + children).model_copy(update={"cost": cost})
 
     def run(self) -> tuple[list[Outcome], dict[str, Any]]:
         """Return the cases that ran, and the figures of both sides over those."""
@@ -91,7 +101,7 @@ class Comparison:
             "reviewed": sum(it.recorded_verdict is not None for it in outcomes),
             "changed": sum(it.is_changed for it in outcomes),
             "failed": sum(it.error is not None for it in outcomes),
-            "recorded": _side([it.recorded_verdict for it in outcomes], _used_by(ran), seconds),
+            "recorded": _side([it.recorded_verdict for it in outcomes], used_by(_replies_of(ran)), seconds),
             "today": _side([it.verdict for it in outcomes], self._budget.spent, self._budget.seconds),
         }
 
@@ -135,9 +145,8 @@ class Comparison:
         return self._metered[key]
 
 
-def _used_by(cases: list[RecordedCase]) -> Usage:
-    steps = (step for case in cases for step in case.inputs.steps)
-    return sum((step.usage for step in steps if step.kind == "model" and step.usage), Usage())
+def _replies_of(cases: list[RecordedCase]) -> list[Step]:
+    return [step for case in cases for step in first_round(case.inputs)]
 
 
 def _side(verdicts: list[str | None], usage: Usage, seconds: float) -> dict[str, Any]:

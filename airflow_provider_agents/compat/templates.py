@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
+from airflow.sdk import XComArg
 from airflow.sdk.definitions.xcom_arg import PlainXComArg
 from airflow.sdk.execution_time.context import ConnectionAccessor, MacrosAccessor, VariableAccessor
 
@@ -27,3 +29,13 @@ def let_stand_ins_resolve_outputs() -> None:
         return output_of(context["ti"], self.operator, self.key) if output_of else airflows_own(self, context)
 
     PlainXComArg.resolve = resolve  # type: ignore[method-assign]
+
+
+def instance_count(task: Any, context: Any) -> int | None:
+    """Return how many instances a task has that is mapped, or in a mapped group, and not both."""
+    group = task.get_closest_mapped_task_group()
+    if task.is_mapped == (group is not None):
+        return None
+    given = (task._get_specified_expand_input() if task.is_mapped else group._expand_input).value
+    lists = given.values() if isinstance(given, dict) else [given]
+    return math.prod(len(one.resolve(context) if isinstance(one, XComArg) else one) for one in lists)

@@ -27,6 +27,7 @@ from airflow_provider_agents.compat.running import (
 from airflow_provider_agents.errors import AgentConfigError, JournalError, Suspend
 from airflow_provider_agents.hitl.questions import Reply
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
+from airflow_provider_agents.journal import playback
 from airflow_provider_agents.journal.entries import Usage
 from airflow_provider_agents.journal.journal import Journal, mark_succeeded
 from airflow_provider_agents.journal.log import Attempt, LogContext
@@ -278,5 +279,5 @@ class BaseAgentOperator(BaseOperator):
 def _succeeded(has_checkpoints: bool, context: Context) -> None:
     """Note that Airflow recorded success. From here a clear runs the task afresh, so nothing needs its checkpoints."""
     mark_succeeded(context["task_state_store"])
-    if has_checkpoints:
+    if has_checkpoints and not playback.current():  # A replay has the identity of the real run.
         remove_folder(checkpoints.task_folder(address.identity(context["ti"])))

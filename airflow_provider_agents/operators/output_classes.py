@@ -51,16 +51,16 @@ def _parts(spec: Any) -> list[Any]:
     if origin:
         return [origin, *arguments]
     if isinstance(spec, type) and issubclass(spec, BaseModel):
-        return [*(field.annotation for field in spec.model_fields.values()), *_hints(spec, own=True).values()]
+        return [*(field.annotation for field in spec.model_fields.values()), *hints_of(spec, own=True).values()]
     if inspect.isroutine(spec):
-        return [_hints(spec).get("return")]
+        return [hints_of(spec).get("return")]
     if isinstance(spec, type):
-        return list(_hints(spec).values())
+        return list(hints_of(spec).values())
     # What a type alias or a NewType stands for.
     return [getattr(spec, name) for name in ("__value__", "__supertype__") if hasattr(spec, name)]
 
 
-def _hints(spec: Any, *, own: bool = False) -> dict[str, Any]:
+def hints_of(spec: Any, *, own: bool = False) -> dict[str, Any]:
     """Return resolved annotations, as far as they can be. `own` leaves out those that pydantic's classes have."""
     with suppress(NameError, TypeError):
         hints = typing.get_type_hints(spec)

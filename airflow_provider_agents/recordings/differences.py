@@ -6,14 +6,14 @@ import dataclasses
 import difflib
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from pydantic_ai import BinaryContent, ModelMessage, UserPromptPart
 
 from airflow_provider_agents.journal.requests import MOST_CHARS, PARTS, Request, prompt_text
 from airflow_provider_agents.journal.values import Mask, clip, pack, unchanged
-from airflow_provider_agents.operators.output_classes import classes_in
+from airflow_provider_agents.operators.output_classes import classes_in, hints_of
 from airflow_provider_agents.recordings.recording import Step
 
 _MOST_LINES = 60
@@ -64,20 +64,32 @@ def diff(recorded: Any, today: Any) -> str:
 
 
 def steady(output: Any, output_type: Any) -> Any:
-    """Return an output's JSON data without the fields that a factory makes anew each time, such as ids and times."""
-    unsteady: set[str | None] = set()
+    """Return an output's JSON data with its sets in order, and without the ids and times that a factory makes."""
+    made_anew: set[str | None] = set()
+    sets: set[str | None] = set()
     for kind in classes_in(output_type, nested=True):
         fields = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "__dataclass_fields__", {})
         for name, field in fields.items():
             if field.default_factory not in _STEADY_DEFAULTS:
-                unsteady |= {name, getattr(field, "serialization_alias", None)}
+                made_anew |= {name, getattr(field, "serialization_alias", None)}
+        for name, hint in hints_of(kind).items():
+            if _holds_a_set(hint):
+                sets |= {name, getattr(fields.get(name), "serialization_alias", None)}
 
-    def without(data: Any) -> Any:
+    def steadied(data: Any, is_a_set: bool) -> Any:
         if isinstance(data, dict):
-            return {key: without(item) for key, item in data.items() if key not in unsteady}
-        return list(map(without, data)) if isinstance(data, list) else data
+            kept = ((key, item) for key, item in data.items() if key not in made_anew)
+            return {key: steadied(item, is_a_set or key in sets) for key, item in kept}
+        if isinstance(data, list):
+            items = [steadied(item, is_a_set) for item in data]
+            return sorted(items, key=repr) if is_a_set else items
+        return data
 
-    return without(output)
+    return steadied(output, _holds_a_set(output_type))
+
+
+def _holds_a_set(hint: Any) -> bool:
+    return any(issubclass(kind, Set) for kind in classes_in(hint, nested=False))
 
 
 def _lines(value: Any) -> list[str]:

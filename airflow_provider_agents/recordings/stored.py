@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from airflow_provider_agents import address
@@ -12,6 +13,7 @@ from airflow_provider_agents.recordings.recording import Inputs, Recording, XCom
 from airflow_provider_agents.runtime.terms import is_credential
 
 _TIMES = ("logical_date", "data_interval_start", "data_interval_end", "run_after")
+_URL_PASSWORD = re.compile(r"(://[^\s/@:]{0,200}):([^\s/@]{1,500})@")
 
 
 def recording_of(ti: Any) -> Recording:
@@ -29,11 +31,22 @@ def recording_of(ti: Any) -> Recording:
                 return [without_credentials(item, name) for item in value]
             case str() if is_credential(name) and json.dumps(value)[1:-1] not in said:
                 return "***"
+            case str():
+                return _URL_PASSWORD.sub(lambda found: found[0] if found[0] in said else f"{found[1]}:***@", value)
         return value
 
     context = {name: moment.isoformat() for name in _TIMES if (moment := getattr(run, name))}
     recording.inputs = Inputs(
-        context={"run_id": ti.run_id, **context, "params": without_credentials(run.conf or {})},
-        upstream=[XCom(**xcom | {"value": without_credentials(xcom["value"], xcom["key"])}) for xcom in xcoms],
+        context={
+            "run_id": ti.run_id,
+            "run_type": getattr(run.run_type, "value", run.run_type),
+            **context,
+            "params": without_credentials(run.conf or {}),
+        },
+        upstream=[XCom(**xcom | {"value": without_credentials(xcom["value"], _name_of(xcom))}) for xcom in xcoms],
     )
     return recording
+
+
+def _name_of(xcom: dict[str, Any]) -> str:
+    return str(xcom["task_id"] if xcom["key"] == "return_value" else xcom["key"])

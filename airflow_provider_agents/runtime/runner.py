@@ -44,6 +44,7 @@ from airflow_provider_agents.validation import rules
 from airflow_provider_agents.validation.guard import Guard
 from airflow_provider_agents.validation.walk import walk
 
+CHANGES_ASKED = "A reviewer asks for changes to your answer:"
 _MOST_REWINDS = 10
 _CAUSES = {"tool": rules.APPROVAL, "text": rules.QUESTION, "review": rules.FLAGS["enable_hitl_review"]}
 
@@ -246,7 +247,7 @@ class AgentRunner:
             if changes is None:
                 await self.sandboxes.require_unchanged(self.scope, f"review:{number}")
                 break
-            prompt = f"A reviewer asks for changes to your answer:\n\n{changes}"
+            prompt = f"{CHANGES_ASKED}\n\n{changes}"
             history = result.all_messages()
         return result
 

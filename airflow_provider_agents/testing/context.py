@@ -77,7 +77,7 @@ def template_context(task: Any, run_id: str, given: Mapping[str, Any]) -> dict[s
         context |= {"ts_nodash": f"{moment:%Y%m%dT%H%M%S}", "ts_nodash_with_tz": f"{moment:%Y%m%dT%H%M%S%z}"}
         context |= dict.fromkeys(("data_interval_start", "data_interval_end"), moment)
     conf = dict(given.get("params") or {})
-    ids = {"dag_id": task.dag_id, "run_id": given.get("run_id", run_id)}
+    ids = {"dag_id": task.dag_id, "run_id": given.get("run_id", run_id), "run_type": given.get("run_type", "manual")}
     context["dag_run"] = SimpleNamespace(**ids, conf=conf, **dict.fromkeys(_TIMES) | times)
     context["dag"] = task.get_dag()
     context |= {**given, **times}

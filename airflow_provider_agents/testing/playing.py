@@ -39,7 +39,10 @@ def replay(
     __tracebackhide__ = True
     if not isinstance(recording, Recording):
         raise TypeError(f"replay takes a Recording, not a {type(recording).__name__}. Use Recording.load(path).")
-    run = play(task, recording, None if model is None else _models_of(model))
+    used: set[str] = set()
+    run = play(task, recording, None if model is None else _models_of(model, used))
+    if isinstance(model, Mapping) and (unused := sorted(model.keys() - used)):
+        raise ValueError(f"No agent has the connection {unused[0]!r}. The task has: {', '.join(sorted(used))}.")
     whole = recording if model is None else run.recording
     for step in itertools.count(1) if crash else ():
         (store := MemoryStore()).crash_at = [step]
@@ -58,6 +61,7 @@ def play(task: Any, recording: Recording, models: Models | None, store: MemorySt
     player = Player(recording, models)
     context, upstream = _inputs_of(recording, task)
     instance = Instance(task, None, store or MemoryStore(), context, map_index=recording.map_index, upstream=upstream)
+    instance.run_id = recording.run_id
     try:
         with playback.playing(player):
             run = instance.finish(itertools.repeat(player.answer))
@@ -73,10 +77,11 @@ def play(task: Any, recording: Recording, models: Models | None, store: MemorySt
     return run
 
 
-def _models_of(given: Model | Mapping[str, Model]) -> Models:
+def _models_of(given: Model | Mapping[str, Model], used: set[str]) -> Models:
     roots: list[str] = []
 
     def models(conn_id: str, model_id: str | None, is_root: bool) -> Model | None:
+        used.add(conn_id)
         if is_root:
             roots.append(conn_id)
         if not isinstance(given, Mapping):

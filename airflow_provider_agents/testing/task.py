@@ -18,7 +18,7 @@ from airflow.sdk.exceptions import AirflowFailException, DownstreamTasksSkipped,
 
 from airflow_provider_agents import address
 from airflow_provider_agents.compat.running import as_task_runner
-from airflow_provider_agents.compat.templates import let_stand_ins_resolve_outputs
+from airflow_provider_agents.compat.templates import instance_count, let_stand_ins_resolve_outputs
 from airflow_provider_agents.hitl.questions import ANSWER, APPROVE, CHANGES, REJECT, REPLY_KEY, Question, Reply
 from airflow_provider_agents.hitl.shown import as_json
 from airflow_provider_agents.journal.entries import Entry, unseal
@@ -116,7 +116,7 @@ def run_task(
     :param crash_at: Kill the try once it has recorded this many steps, and retry. A step is a model reply, a tool
         result or an answer, counted over all tries. Give several numbers for several crashes.
     :param upstream: What other tasks returned, by task id, for `xcom_pull` and the task's arguments. A mapped task's
-        is a list. Give another XCom under `(task_id, key)`.
+        is a list, but for one in the same mapped group, where it is this instance's. Give another XCom under `(task_id, key)`.
     :param map_index: Which instance of a mapped task to run.
     """
     store = MemoryStore()
@@ -290,6 +290,8 @@ class Instance:
         task = declared if declared.is_mapped else self._task_of_a_new_process()
         context: Any = template_context(task, self.run_id, self.context)
         context |= {"ti": self, "task_instance": self, "task_state_store": self.store, REQUIRED_ACTION_KEY: self}
+        if self.map_index >= 0 and (count := instance_count(declared, context)) is not None and self.map_index >= count:
+            raise ValueError(f"The task has {count} instances, so none has map_index={self.map_index}.")
         task.render_template_fields(context)
         if declared.is_mapped:  # Airflow has put the one instance's task in the context, and in its task instance.
             task, self.task = context["task"], declared

@@ -148,6 +148,25 @@ def test_reviews_edits_and_answers_are_played_and_a_fresh_id_is_no_difference(sa
     assert "no longer fits" in difference(task(allow_modifications=False), recording)
 
 
+class Tagged(BaseModel):
+    tags: set[str] = Field(alias="Tags")
+    ranking: list[str]
+
+
+def test_the_order_of_a_set_is_no_difference_and_that_of_a_list_is(saved):
+    task = agent(output_type=Tagged)
+    recording = saved(run_task(task, ScriptedModel({"Tags": list("abc"), "ranking": list("abc")})))
+    recording.output["tags"].reverse()
+    assert replay(task, recording).output.tags == set("abc")
+    recording.output["ranking"].reverse()
+    assert difference(task, recording).startswith("The output changed")
+
+
+def test_a_model_for_a_connection_that_no_agent_has_is_refused(paid):
+    with pytest.raises(ValueError, match=r"No agent has the connection 'typo'.*agents_llm_default"):
+        replay(paying(Bank()), paid, {"typo": ScriptedModel("ok")})
+
+
 def test_a_review_that_was_dropped_is_a_difference(saved):
     recording = saved(run_task(agent(enable_hitl_review=True), ScriptedModel("ok"), answers=[approve()]))
     assert "today no one is asked" in difference(agent(), recording)

@@ -53,6 +53,12 @@ def test_values_keep_their_types_and_an_unused_column_is_not_kept(new_db, tmp_pa
         replay(labelling(**task | {"row_prompt": "{iban}"}), recording)
 
 
+def test_a_prompt_function_does_not_bring_a_credentials_column_into_the_journal(new_db):
+    notes(new_db("sqlite"), "a")
+    task = labelling(sql="SELECT *, 'k' AS API_KEY FROM notes", row_prompt=lambda row: row["body"])
+    assert [row.values for row in run_task(task, ECHO).recording.rows] == [{"id": 0, "body": "a"}]
+
+
 @pytest.mark.slow
 def test_a_large_table_keeps_a_sample_from_across_it_and_every_reviewed_row(new_db, tmp_path):
     notes(new_db("sqlite"), map(str, range(1000)))

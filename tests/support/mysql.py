@@ -16,6 +16,7 @@ def serving():
     """Yield the port. The user `root` needs no password."""
     with tempfile.TemporaryDirectory(prefix="agents-mysql-") as folder, open(f"{folder}/log", "w") as log:
         common = ["--no-defaults", f"--datadir={folder}/data", *["--user=root"] * (os.geteuid() == 0)]
+        common.append(f"--tmpdir={folder}")  # A server that starts deletes the temporary tables that it finds there.
         if server := os.environ.get("AGENTS_TEST_MYSQL"):
             setup, own = [server, *common, "--initialize-insecure"], ["--mysqlx=OFF", "--skip-log-bin"]
         else:

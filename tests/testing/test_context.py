@@ -61,6 +61,12 @@ def test_one_instance_of_a_mapped_task():
     assert (said(product, map_index=4, **given), said(listed, map_index=1)) == ("8y1", "1!")
     with pytest.raises(ValueError, match="map_index=0"):
         run_task(listed, ECHO)
+    with pytest.raises(ValueError, match="has 6 instances"):
+        run_task(product, ECHO, upstream={"load": [7, 8]}, map_index=6)
+
+
+def test_a_replay_has_the_runs_id_and_type():
+    assert said(AgentOperator(task_id="t", prompt="{{ dag_run.run_type }} {{ ti.run_id }}")).startswith("manual test__")
 
 
 def test_a_task_in_a_mapped_group():
