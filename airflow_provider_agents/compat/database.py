@@ -23,7 +23,7 @@ from sqlalchemy import select
 
 from airflow_provider_agents import address
 
-_VALUES_PER_READ = 1000
+_VALUES_PER_READ = 500
 _LONGEST_TRY = timedelta(days=7)
 _TIMEOUT = {"error": "The response timeout has passed.", "error_type": "timeout"}
 
@@ -108,21 +108,19 @@ def values_of(
         return
     rows = TaskStateStoreModel
     place = [rows.region_id, rows.region_index] if hasattr(rows, "region_id") else [rows.map_index]
-    query = select(rows.dag_id, rows.run_id, rows.task_id, *place, rows.updated_at, rows.value, rows.id)
-    query = query.filter_by(key=key, **having).order_by(rows.id).limit(_VALUES_PER_READ)
+    listing = select(rows.id, rows.dag_id).filter_by(key=key, **having)
     if since:
-        query = query.where(rows.updated_at >= datetime.combine(since, time.min, UTC) - _LONGEST_TRY)
-    last = -1
-    while True:
+        listing = listing.where(rows.updated_at >= datetime.combine(since, time.min, UTC) - _LONGEST_TRY)
+    with create_session() as session:
+        listed = session.execute(listing).all()
+    wanted = [row.id for row in listed if may_read(row.dag_id)]
+    query = select(rows.dag_id, rows.run_id, rows.task_id, *place, rows.updated_at, rows.value)
+    for first in range(0, len(wanted), _VALUES_PER_READ):
         with create_session() as session:
-            found = session.execute(query.where(rows.id > last)).all()
-        if not found:
-            return
-        last = found[-1].id
+            found = session.execute(query.where(rows.id.in_(wanted[first : first + _VALUES_PER_READ]))).all()
         for row in found:
-            if may_read(row.dag_id):
-                ids = {name: value for name, value in row._asdict().items() if name != "value"}
-                yield SimpleNamespace(**{"map_index": ids.get("region_index"), **ids}), _decoded(row.value)
+            text = (ids := row._asdict()).pop("value")
+            yield SimpleNamespace(**{"map_index": ids.get("region_index"), **ids}), _decoded(text)
 
 
 def last_ended(dag_id: str, task_id: str, count: int) -> list[TaskInstance]:

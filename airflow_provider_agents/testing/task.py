@@ -116,7 +116,8 @@ def run_task(
     :param crash_at: Kill the try once it has recorded this many steps, and retry. A step is a model reply, a tool
         result or an answer, counted over all tries. Give several numbers for several crashes.
     :param upstream: What other tasks returned, by task id, for `xcom_pull` and the task's arguments. A mapped task's
-        is a list, but for one in the same mapped group, where it is this instance's. Give another XCom under `(task_id, key)`.
+        is a list, but for one in the same mapped group, where it is this instance's. Give another XCom under
+        `(task_id, key)`.
     :param map_index: Which instance of a mapped task to run.
     """
     store = MemoryStore()
