@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(AIRFLOW_HOME)/.ready bubblewrap
 	@$(VENV)/bin/python scripts/check-sandbox
-	$(VENV)/bin/airflow dags test agents_demo
+	@$(VENV)/bin/python scripts/demo .local/demo.log
 
 ui: $(AIRFLOW_HOME)/.ready bubblewrap
 	@scripts/ui
@@ -112,5 +112,7 @@ $(READY): $(VENV)/bin/uv pyproject.toml constraints$(SUFFIX).txt
 	touch $@
 
 $(AIRFLOW_HOME)/.ready: $(READY)
-	$(VENV)/bin/airflow db migrate
-	touch $@
+	@echo "Making Airflow's database in $(@D)."
+	@mkdir -p $(@D)
+	@$(VENV)/bin/airflow db migrate >$(@D)/migrate.log 2>&1 || { cat $(@D)/migrate.log; exit 1; }
+	@touch $@

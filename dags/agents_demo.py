@@ -85,6 +85,7 @@ def agents_demo():
     def publish(finding: Finding, files: dict[str, str]):
         print(f"Revenue fell most in the {finding.region}: {finding.revenue_change_percent}%.")
         print(Path(files["report.md"]).read_text())
+        print(f"The report is in {files['report.md']}")
 
     publish(analyse.output, analyse.output["exports"])
 

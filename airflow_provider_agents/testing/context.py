@@ -68,9 +68,9 @@ class Upstream:
 
 def template_context(task: Any, run_id: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return what Airflow would give the task's templates, as far as it follows from `given`."""
-    times = {name: _moment(given[name]) for name in _TIMES if given.get(name)}
+    times = {name: given[name] for name in _TIMES if isinstance(given.get(name), datetime)}
     with suppress(KeyError, ValueError):
-        times.setdefault("logical_date", _moment(str(given["ds"])))
+        times.setdefault("logical_date", pendulum.instance(datetime.fromisoformat(str(given["ds"]))))
     context: dict[str, Any] = {"task": task, "run_id": run_id, **accessors()}
     if moment := times.get("logical_date"):
         context |= {"ds": f"{moment:%Y-%m-%d}", "ds_nodash": f"{moment:%Y%m%d}", "ts": moment.isoformat()}
@@ -80,7 +80,7 @@ def template_context(task: Any, run_id: str, given: Mapping[str, Any]) -> dict[s
     ids = {"dag_id": task.dag_id, "run_id": given.get("run_id", run_id), "run_type": given.get("run_type", "manual")}
     context["dag_run"] = SimpleNamespace(**ids, conf=conf, **dict.fromkeys(_TIMES) | times)
     context["dag"] = task.get_dag()
-    context |= {**given, **times}
+    context |= {**times, **given}
     defaults = {**(context["dag"].params.dump() if context["dag"] else {}), **task.params.dump()}
     return context | {"params": defaults | dict(getattr(context["dag_run"], "conf", None) or {}) | conf}
 
@@ -98,5 +98,13 @@ def as_inputs(given: Mapping[str, Any], upstream: Upstream) -> Inputs:
     return inputs
 
 
-def _moment(value: Any) -> Any:
-    return pendulum.instance(datetime.fromisoformat(value) if isinstance(value, str) else value)
+def with_times(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a recording's context with its times as Airflow gives them."""
+    context = dict(recorded)
+    for name in context.keys() & _TIMES:
+        try:
+            moment = datetime.fromisoformat(context[name])
+        except (TypeError, ValueError):
+            continue  # A test may have given anything.
+        context[name] = pendulum.instance(moment) if moment.tzinfo else moment
+    return context

@@ -16,7 +16,7 @@ from airflow_provider_agents.journal import playback
 from airflow_provider_agents.recordings import differences
 from airflow_provider_agents.recordings.player import Models, Player
 from airflow_provider_agents.recordings.recording import Recording
-from airflow_provider_agents.testing.context import Upstream
+from airflow_provider_agents.testing.context import Upstream, with_times
 from airflow_provider_agents.testing.task import Instance, MemoryStore, TaskRun
 
 _DAG_FILES_MODULE = re.compile(r"unusual_prefix_[0-9a-f]+_\w+(?=\.)")
@@ -119,4 +119,4 @@ def _inputs_of(recording: Recording, task: Any) -> tuple[dict[str, Any], Upstrea
 
     inputs = recording.inputs
     stored = {(xcom.task_id, xcom.key, xcom.map_index): xcom.value for xcom in inputs.upstream}
-    return {name: value_of(value) for name, value in inputs.context.items()}, Upstream(stored, value_of)
+    return with_times({name: value_of(value) for name, value in inputs.context.items()}), Upstream(stored, value_of)

@@ -4,8 +4,11 @@ import csv
 import json
 import os
 import re
+import subprocess
+import sys
 from collections import Counter
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 from grpclib import GRPCError, Status
@@ -80,7 +83,12 @@ def test_execution_timeout_waits_for_a_plain_function_and_records_it(airflow):
 
 
 def test_the_demo_fails_once_and_then_hands_on_a_report_and_a_finding(airflow):
-    printed = airflow.run("dags", "test", "agents_demo").stdout
+    argv = [sys.executable, ROOT / "scripts/demo", log := airflow.home / "demo.log"]
+    shown = subprocess.run(argv, env=airflow.env, capture_output=True, text=True, check=True, timeout=280).stdout
+    steps = re.findall(r"^  (ran|FAILED|replayed) ", shown, re.MULTILINE)
+    assert (steps, len(shown.splitlines()) < 50) == (["ran"] * 4 + ["FAILED"] + ["replayed"] * 4 + ["ran"] * 3, True)
+    assert "| west | -64.5% |" in Path(re.search("The report is in (.+)", shown)[1]).read_text()
+    printed = log.read_text()
     assert "Revenue fell most in the west: -64.5%." in printed
     assert "| west | -64.5% |" in printed
     assert all(text in printed for text in ("fails on purpose", "and replayed 4 in"))

@@ -1,5 +1,7 @@
 """What `run_task` gives templates and task arguments."""
 
+from datetime import datetime, timedelta, timezone
+
 import pytest
 from airflow.providers.agents import AgentOperator
 from airflow.sdk import DAG, Param, task, task_group
@@ -29,6 +31,13 @@ def test_dates_macros_params_and_variables(monkeypatch):
         agent = AgentOperator(task_id="t", prompt=text)
     context = {"ds": "2026-01-31", "params": {"b": "y"}}
     assert said(agent, context=context) == "2026-02-01 20260131T000000 1y {'b': 'y'} Süd"
+
+
+@pytest.mark.parametrize("zone", [None, timezone(timedelta(hours=5, minutes=45))])
+def test_a_time_is_rendered_as_it_was_given(zone):
+    moment = datetime(2026, 1, 31, 23, 30, tzinfo=zone)
+    agent = AgentOperator(task_id="t", prompt="{{ ds }} {{ logical_date }}")
+    assert said(agent, context={"logical_date": moment}) == f"2026-01-31 {moment}"
 
 
 def test_xcom_pull_and_task_arguments():
