@@ -32,8 +32,9 @@ def suspend_task(task: Any, suspend: Suspend, journal: Journal, logger: StepLogg
     from airflow.providers.standard.triggers.temporal import DateTimeTrigger
 
     assert suspend.wake_at
-    logger.info("Freeing the worker until %s, while an external job runs.", suspend.wake_at)
-    raise TaskDeferred(trigger=DateTimeTrigger(moment=suspend.wake_at), method_name="execute_awake") from None
+    moment = max(suspend.wake_at, datetime.now(UTC) + SETTLE)
+    logger.info("Freeing the worker until %s, while an external job runs.", moment)
+    raise TaskDeferred(trigger=DateTimeTrigger(moment=moment), method_name="execute_awake") from None
 
 
 def _ask(

@@ -6,6 +6,7 @@ import pytest
 from tests.support.airflow import Airflow
 
 DAGS = Path(__file__).parent / "dags"
+FASTER = Path(__file__).parent / "faster"
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +21,9 @@ def new_airflow(tmp_path_factory):
         (home / "dags").mkdir()
         for path in (DAGS / file for file in files):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, home / "dags" / path.name)
-        return Airflow(home, home / "dags", **options)
+        airflow = Airflow(home, home / "dags", **options)
+        airflow.env["PYTHONPATH"] += f":{FASTER}"
+        airflow.env["AIRFLOW__CORE__PLUGINS_FOLDER"] = str(FASTER / "plugins")
+        return airflow
 
     return make

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
@@ -96,6 +96,12 @@ def test_a_server_that_has_no_batch_api_is_named_as_the_cause(server, lite):
     server.on = lambda moment: 404 if moment == "upload" else None
     with pytest.raises(AirflowFailException, match=r"connection 'llm' has no batch API.*drop batch=True"):
         run_task(batched())
+
+
+def test_a_task_is_not_woken_before_airflow_knows_that_it_has_parked(server, lite):
+    with pytest.raises(TaskDeferred) as caught:
+        Instance(batched()).attempt()
+    assert caught.value.trigger.moment - datetime.now(UTC) > timedelta(seconds=6)
 
 
 def test_a_poll_reads_no_row_and_is_no_request(server, lite):

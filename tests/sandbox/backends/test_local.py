@@ -150,7 +150,7 @@ def bwrap_is(tmp_path, monkeypatch):
 def test_a_kernel_that_allows_no_user_namespace_is_named(bwrap_is):
     real = shutil.which("bwrap")
     bwrap_is(f'exec {real} --dev-bind / / --unshare-user --disable-userns {real} "$@"')
-    with pytest.raises(SandboxTerminalError, match=r"sysctl -w user.max_user_namespaces.*Or use DockerSandboxBackend"):
+    with pytest.raises(SandboxTerminalError, match=r"sysctl -w user.max_user_namespaces.*Or use the Docker"):
         shell("true")
 
 
@@ -176,7 +176,7 @@ def test_what_bubblewrap_prints_elsewhere_gets_its_cause(bwrap_is, tmp_path, mon
         (tmp_path / name).write_text(f"{value}\n")
     monkeypatch.setattr(local_advice, "SETTINGS", tmp_path)
     bwrap_is(f'echo "bwrap: {printed}" >&2; exit 1')
-    with pytest.raises(SandboxTerminalError, match=f"{expected}.*Or use DockerSandboxBackend"):
+    with pytest.raises(SandboxTerminalError, match=f"{expected}.*Or use the Docker"):
         shell("true")
 
 
