@@ -65,19 +65,22 @@ def diff(recorded: Any, today: Any) -> str:
 
 def steady(output: Any, output_type: Any) -> Any:
     """Return an output's JSON data with its sets in order, and without the ids and times that a factory makes."""
-    made_anew: set[str | None] = set()
+    records: list[tuple[list[set[str | None]], set[str | None]]] = []
     sets: set[str | None] = set()
     for kind in classes_in(output_type, nested=True):
         fields = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "__dataclass_fields__", {})
-        for name, field in fields.items():
-            if field.default_factory not in _STEADY_DEFAULTS:
-                made_anew |= {name, getattr(field, "serialization_alias", None)}
+        keys = {name: {name, getattr(field, "serialization_alias", None)} for name, field in fields.items()}
+        made = (keys[name] for name, field in fields.items() if field.default_factory not in _STEADY_DEFAULTS)
+        records.append((list(keys.values()), set().union(*made)))
         for name, hint in hints_of(kind).items():
             if _holds_a_set(hint):
                 sets |= {name, getattr(fields.get(name), "serialization_alias", None)}
 
     def steadied(data: Any, is_a_set: bool) -> Any:
         if isinstance(data, dict):
+            # JSON names no class, so an object is taken for the largest record whose fields it has.
+            fitting = (record for record in records if all(names & data.keys() for names in record[0]))
+            made_anew = max(fitting, key=lambda record: len(record[0]), default=([], set()))[1]
             kept = ((key, item) for key, item in data.items() if key not in made_anew)
             return {key: steadied(item, is_a_set or key in sets) for key, item in kept}
         if isinstance(data, list):

@@ -162,6 +162,22 @@ def test_the_order_of_a_set_is_no_difference_and_that_of_a_list_is(saved):
     assert difference(task, recording).startswith("The output changed")
 
 
+class Item(BaseModel):
+    id: int
+
+
+class Order(BaseModel):
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+    item: Item
+
+
+def test_a_field_that_only_shares_its_name_with_a_fresh_id_is_compared(saved):
+    recording = saved(run_task(task := agent(output_type=Order), ScriptedModel({"item": {"id": 1}})))
+    assert replay(task, recording).output.item.id == 1
+    recording.output["item"]["id"] = 2
+    assert difference(task, recording).startswith("The output changed")
+
+
 def test_a_model_for_a_connection_that_no_agent_has_is_refused(paid):
     with pytest.raises(ValueError, match=r"No agent has the connection 'typo'.*agents_llm_default"):
         replay(paying(Bank()), paid, {"typo": ScriptedModel("ok")})
