@@ -1,78 +1,63 @@
-"""A scripted model behind OpenAI's wire protocol. It notes each request, and is where faults from outside strike."""
+"""The model's servers: a script behind OpenAI's wire protocol, and the batch APIs. Each counts what it is paid for.
+
+A task also calls here for a fault that it cannot bring on itself.
+"""
 
 import json
-import os
-import signal
 import threading
-import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.chaos import work
 from tests.chaos.faults import Board
+from tests.support import batch_api
 
-LOG = "one\ntwo\nthree\n"
-
-
-def expected(task):
-    return f"counted {task}a, counted {task}b, paid {task}: {LOG}"
+_BATCH_PHASES = {"before": "batch sent", "after": "batch made", "poll": "batch poll"}
 
 
-def _reply(agent, task, results):
-    """Return text or tool calls, given the results so far. Every figure in the output comes from those."""
-    if agent != "root":
-        return [("count", {"label": f"{task}{agent}"})] if not results else results[0]
-    children = ", ".join(json.loads(result)["result"] for result in results[1:3])
-    return [
-        lambda: [("run_command", {"command": "echo one >>log"})],
-        lambda: [("subagent_clerk", {"input": json.dumps([task, name])}) for name in "ab"],
-        lambda: [("pay", {"label": str(task)})],
-        lambda: [("run_command", {"command": "echo two >>log"})],
-        lambda: "A draft.",
-        lambda: [("run_command", {"command": "echo three >>log; cat log"})],
-        lambda: f"{children}, {results[3]}: {json.loads(results[-1])['stdout']}",
-    ]
+def step_name(prompt, step):
+    return f"{prompt[:20]}{prompt[20:][-3:]}: {step}"
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
-        board = Board(next(m["content"] for m in messages if m["role"] in ("system", "developer")))
-        task, agent = json.loads(next(m["content"] for m in messages if m["role"] == "user"))
-        turn, results = sum(m["role"] == "assistant" for m in messages), [m for m in messages if m["role"] == "tool"]
-        for earlier in [f"{agent}.{n}" for n in range(turn)] + [result["tool_call_id"] for result in results]:
-            board.note(task, "finished", earlier)
-        if status := self._strike(board, task, step := f"{agent}.{turn}"):
-            return self._send(status, {"error": {"message": "An injected fault."}})
-        reply = _reply(agent, task, [result["content"] for result in results])
-        reply = reply[turn]() if agent == "root" else reply
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/strike":
+            self.server.cluster.strike(Board(body["board"]), body["victim"], body["action"], body["pid"])
+            return self._send(200, {})
+        if self.path == "/responses":  # What a batch would answer, for the plain run.
+            return self._send(200, batch_api.reply("openai", body))
+        return self._send(*self._chat(body["messages"]))
+
+    def _chat(self, messages):
+        name, _, victim = next(m["content"] for m in messages if m["role"] in ("system", "developer")).partition(" ")
+        board, prompt = Board(name), next(m["content"] for m in messages if m["role"] == "user")
+        turn = sum(m["role"] == "assistant" for m in messages)
+        results = [m for m in messages if m["role"] == "tool"]
+        for earlier in [*range(turn), *(result["tool_call_id"] for result in results)]:
+            board.note(victim, "finished", step_name(prompt, earlier))
+        if status := self._strike(board, victim, step := step_name(prompt, turn)):
+            return status, {"error": {"message": "An injected fault."}}
+        reply = work.reply(prompt, turn, [result["content"] for result in results])
         message = {"role": "assistant", "content": reply if isinstance(reply, str) else None}
         if not isinstance(reply, str):
             message["tool_calls"] = [
-                {"id": f"{step}.{n}", "type": "function", "function": {"name": name, "arguments": json.dumps(given)}}
+                {"id": f"{turn}.{n}", "type": "function", "function": {"name": name, "arguments": json.dumps(given)}}
                 for n, (name, given) in enumerate(reply)
             ]
         choice = {"index": 0, "finish_reason": "stop", "message": message}
-        return self._send(
-            200, {"id": step, "object": "chat.completion", "created": 1, "model": "m", "choices": [choice]}
-        )
+        return 200, {"id": step, "object": "chat.completion", "created": 1, "model": "m", "choices": [choice]}
 
-    def _strike(self, board, task, step):
-        refusals = self.server.refusals.setdefault((board.folder, task, step), [])
-        for status in () if refusals else (429, 500):
-            if board.due(task, f"model {status}"):
-                refusals += [status] * 3  # One more than the SDK retries.
+    def _strike(self, board, victim, step):
+        refusals = self.server.refusals.setdefault((board.name, victim, step), [])
+        action = None if refusals else board.due(victim, "model call")
+        if action in ("429", "500"):
+            refusals += [int(action)] * 3  # One more than the SDK retries.
         if refusals:
             return refusals.pop()
-        board.note(task, "began", step)
-        pid = int((board.folder / f"{task} pid").read_text())
-        if board.due(task, "restarted API server"):
-            self.server.cluster.restart_api_server()
-        if board.due(task, "killed worker"):
-            self.server.cluster.kill_worker_of(pid)
-        if fault := board.due(task, "model call"):
-            with suppress(ProcessLookupError):
-                os.kill(pid, getattr(signal, fault["signal"]))
-            time.sleep(3)
+        board.note(victim, "bought", step)
+        if action:
+            self.server.cluster.strike(board, victim, action, board.pid(victim))
         return None
 
     def _send(self, status, body):
@@ -88,9 +73,26 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving():
+def serving(cluster):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.refusals, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+        server.cluster, server.refusals, server.url = cluster, {}, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
+
+
+@contextmanager
+def serving_batches(cluster, board, victim):
+    def on(moment):
+        action = moment in _BATCH_PHASES and board.due(victim, _BATCH_PHASES[moment])
+        if action == "lost reply":
+            raise ConnectionAbortedError  # The server hangs up.
+        if action == "500":
+            return 500
+        if action:
+            cluster.strike(board, victim, action, board.pid(victim))
+        return None
+
+    with batch_api.serving() as server:
+        server.on, server.handle_error = on, lambda *_: None
+        yield server

@@ -57,7 +57,7 @@ def _said(provider, body):
     return prompt, next(_found(results, "text"), None) or next(_found(results, "content"), None)
 
 
-def _reply(provider, body):
+def reply(provider, body):
     prompt, result = _said(provider, body)
     calls, text = result is None and "lookup" in json.dumps(body.get("tools")), f"{prompt}:{result}"
     if provider == "openai":
@@ -128,7 +128,7 @@ class Server(ThreadingHTTPServer):
             prompt, result = _said(provider, body)
             if not (outcome := self.outcome(prompt)):
                 self.bought[prompt, 1 if result is None else 2] += 1
-            results.append(_result(provider, name, outcome or _reply(provider, body)))
+            results.append(_result(provider, name, outcome or reply(provider, body)))
         job = Job(f"b{len(self.jobs)}", provider, source, len(requests), list(filter(None, results)), time.time())
         self.jobs[job.id] = job
         return job

@@ -31,8 +31,8 @@ def postgres_port(request):
     skip_if_quick(request)
     if not postgres.programs():
         pytest.skip("Needs PostgreSQL. Run: scripts/need postgresql")
-    with postgres.serving() as port:
-        yield port
+    with postgres.server() as server:
+        yield server.port
 
 
 @pytest.fixture

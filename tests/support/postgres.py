@@ -15,22 +15,34 @@ def programs():
     return found and Path(found).resolve().parent
 
 
-@contextmanager
-def serving():
-    """Yield the port. The user `postgres` needs no password."""
-    with tempfile.TemporaryDirectory(prefix="agents-postgres-") as folder:
-        user = {"user": "nobody"} if os.geteuid() == 0 else {}  # The server refuses to run as root.
-        if user:
+class Server:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.user = {"user": "nobody"} if os.geteuid() == 0 else {}  # The server refuses to run as root.
+        if self.user:
             shutil.chown(folder, "nobody")
+        self.run("initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
+        self.start()
 
-        def run(program, *args):
-            argv = [programs() / program, "-D", f"{folder}/data", *args]
-            subprocess.run(argv, cwd=folder, check=True, stdout=subprocess.DEVNULL, **user)
+    def run(self, program, *args):
+        argv = [programs() / program, "-D", f"{self.folder}/data", *args]
+        subprocess.run(argv, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **self.user)
 
-        run("initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
-        options = f"-h 127.0.0.1 -p {(port := free_port())} -k {folder} -c fsync=off -c max_connections=300"
-        run("pg_ctl", "start", "--wait", "-l", f"{folder}/log", "-o", options)
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} -c fsync=off -c max_connections=300"
+        self.run("pg_ctl", "start", "--wait", "-l", f"{self.folder}/log", "-o", options)
+
+    def crash_and_restart(self):
+        self.run("pg_ctl", "stop", "--mode=immediate")
+        self.start()
+
+
+@contextmanager
+def server():
+    """Yield a `Server`. The user `postgres` needs no password."""
+    with tempfile.TemporaryDirectory(prefix="agents-postgres-") as folder:
+        running = Server(folder)
         try:
-            yield port
+            yield running
         finally:
-            run("pg_ctl", "stop", "--mode=immediate")
+            running.run("pg_ctl", "stop", "--mode=immediate")

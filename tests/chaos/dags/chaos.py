@@ -1,122 +1,98 @@
-"""The Dags of `make chaos`. Wrappers round the provider's own functions let a signal strike inside each phase."""
+"""The Dags of `make chaos`. `control` is broken on purpose, to show that each count can fail."""
 
-import asyncio
-import functools
-import json
 import os
-import shutil
-import signal
-import time
 from datetime import timedelta
 
-from airflow.providers.agents import AgentDefinition, AgentOperator, LocalSandboxBackend, SandboxToolset
-from airflow.sdk import DAG, get_current_context, task
+from airflow.providers.agents import (
+    AgentDefinition,
+    AgentOperator,
+    AgentTableOperator,
+    AskHumanToolset,
+    LocalSandboxBackend,
+    SandboxToolset,
+    SQLToolset,
+)
+from airflow.sdk import DAG, task
 from pydantic_ai import FunctionToolset, Tool
-from pydantic_ai.toolsets import WrapperToolset
 
-from airflow_provider_agents.journal.entries import Entry, unseal
-from airflow_provider_agents.journal.store import Store
-from airflow_provider_agents.sandbox.checkpoints.snapshot import Writer
-from airflow_provider_agents.sandbox.checkpoints.sync import WorkspaceSync
-from airflow_provider_agents.sandbox.transfer import Export
-from airflow_provider_agents.testing import ScriptedModel
+from tests.chaos import work
 from tests.chaos.faults import Board
+from tests.chaos.inside import Victim, Watched, changing_tools
+from tests.chaos.work import Label, Report
+
+VICTIM = "{{ params.board }} {{ ti.task_id }} {{ ti.map_index }}"
+ROWS = {"conn_id": "warehouse", "key": "id", "row_prompt": "{body}", "reuse": True}
 
 
-def here():
-    ti = get_current_context()["ti"]
-    return Board(ti.run_id), ti.map_index
+class Agent(Victim, AgentOperator):
+    pass
 
 
-def strike(phase):
-    board, index = here()
-    if fault := board.due(index, phase):
-        os.kill(os.getpid(), getattr(signal, fault["signal"]))
-        time.sleep(1)
-
-
-def before(owner, name, action):
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: (action(*args), original(*args, **kwargs))[1])
-
-
-def delete_sandbox(sync):
-    board, index = here()
-    if board.due(index, "deleted sandbox"):
-        shutil.rmtree(sync._workspace.local_folder.parent)
-
-
-def watched_write(write, key, value):
-    board, index = here()
-    if index % 2:  # Half the tasks are struck just before a write lands, and half just after.
-        strike("journal write")
-    write(key, value)
-    if "/step/" in key and (entry := unseal(Entry, value, key)).ok and entry.kind in ("model", "tool"):
-        board.note(index, "finished", entry.call_id if entry.kind == "tool" else entry.data["provider_response_id"])
-    if not index % 2:
-        strike("journal write")
-
-
-class Watched(WrapperToolset):
-    async def call_tool(self, name, tool_args, ctx, tool):
-        board, index = here()
-        board.note(index, "began", ctx.tool_call_id)
-        result = await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        await asyncio.to_thread(strike, "tool")
-        return result
-
-
-class Victim(AgentOperator):
-    def _attempt(self, context, *args, **kwargs):
-        board, index = here()
-        (board.folder / f"{index}.new").write_text(str(os.getpid()))
-        (board.folder / f"{index}.new").rename(board.folder / f"{index} pid")
-        before(Writer, "finish", lambda *_: strike("checkpoint"))
-        before(Export, "publish", lambda *_: strike("export"))
-        before(WorkspaceSync, "save", delete_sandbox)
-        call = Store._call
-        Store._call = lambda store, action, method, *rest: call(
-            store, action, functools.partial(watched_write, method) if action.startswith("write") else method, *rest
-        )
-        if kwargs["resumed"]:
-            strike("waking")
-        output = super()._attempt(context, *args, **kwargs)
-        strike("after execute")
-        return output
-
-
-def count(label: str) -> str:
-    return f"counted {label}"
-
-
-def pay(label: str) -> str:
-    return f"paid {label}"
+class Table(Victim, AgentTableOperator):
+    pass
 
 
 @task
-def prompts(params=None):
-    return [json.dumps([index, "root"]) for index in range(params["tasks"])]
+def arguments(name, params=None):
+    board, night, count = params["board"], params["night"], params[name]
+    if name == "agent":
+        return [{"prompt": "Go."}] * count
+    if name == "table":
+        return [{"shard": (n, count), "output_table": f"{board}_table_{night}"} for n in range(count)]
+    return [{"llm_conn_id": f"{board}_{n}", "output_table": f"{board}_batch_{n}_{night}"} for n in range(count)]
 
 
-for dag_id, durable in (("chaos", True), ("control", False)):
-    with DAG(dag_id, params={"tasks": 1}, default_args={"retries": 20, "retry_delay": timedelta()}):
-        exports = {"log": "s3://s3@chaos/exports/{{ run_id }}/{{ ti.map_index }}"}
-        clerk = AgentDefinition(system_prompt="{{ run_id }}", toolsets=[Watched(FunctionToolset([count]))])
-        Victim.partial(
-            task_id="work",
-            system_prompt="{{ run_id }}",
+@task(trigger_rule="all_done")
+def downstream(reports, params=None):
+    for index, report in enumerate(reports or ()):
+        Board(params["board"]).note(f"agent {index}", "output", repr(report))
+
+
+for dag_id in ("chaos", "control"):
+    params = {"board": "", "night": 1, "agent": 0, "table": 0, "batch": 0}
+    with DAG(dag_id, params=params, default_args={"retries": 60, "retry_delay": timedelta()}, max_active_tasks=99):
+        backend = LocalSandboxBackend(root=f"{os.environ['CHAOS_FOLDER']}/control" if dag_id == "control" else None)
+        exports = {"log": "s3://s3@chaos/exports/{{ params.board }}/{{ ti.map_index }}"}
+        sandbox = SandboxToolset(backend, exports=exports, checkpoint=True)
+        agents = Agent.partial(
+            task_id="agent",
+            system_prompt=VICTIM,
             toolsets=[
-                Watched(SandboxToolset(LocalSandboxBackend(), exports=exports, checkpoint=True)),
-                Watched(FunctionToolset([Tool(pay, requires_approval=True)])),
+                Watched(sandbox),
+                Watched(SQLToolset("warehouse", ["notes"], results_to=sandbox)),
+                Watched(FunctionToolset([Tool(work.pay, requires_approval=True)])),
+                AskHumanToolset(),
+                changing_tools,
             ],
-            subagents={"clerk": clerk},
-            durable=durable,
+            subagents={
+                "clerk": AgentDefinition(system_prompt=VICTIM, toolsets=[Watched(FunctionToolset([work.count]))])
+            },
+            output_type=Report,
+            durable=dag_id == "chaos",
             enable_hitl_review=True,
+            allow_modifications=True,
             usage_limits={"request_limit": None},
-        ).expand(prompt=prompts())
+        ).expand_kwargs(arguments("agent"))
+        downstream(agents.output)
 
-ScriptedModel(lambda turn: turn.prompt).serve("crowd")
-with DAG("crowd", max_active_tasks=200):
-    AgentOperator.partial(task_id="work", llm_conn_id="crowd", durable=True).expand_kwargs(
-        [{"prompt": f"Task {n}.", "enable_hitl_review": n % 4 == 0} for n in range(200)]
-    )
+        Table.partial(
+            task_id="table",
+            system_prompt=VICTIM,
+            # A rejected row is rightly asked about again, so the second night leaves it out.
+            sql=f"SELECT * FROM notes WHERE {{{{ params.night }}}} = 1 OR mod(id, 48) <> {work.REJECTED_ROW}",
+            toolsets=[Watched(FunctionToolset([work.lookup])), changing_tools],
+            output_type=Label,
+            review_when=lambda label: label.is_doubtful,
+            allow_modifications=True,
+            concurrency=3,
+            **ROWS,
+        ).expand_kwargs(arguments("table"))
+
+        Table.partial(
+            task_id="batch",
+            system_prompt=VICTIM,
+            sql=f"SELECT * FROM notes WHERE mod(id, 48) < {work.BATCHED_ROWS}",
+            toolsets=[Watched(FunctionToolset([work.lookup]))],
+            batch=True,
+            **ROWS,
+        ).expand_kwargs(arguments("batch"))

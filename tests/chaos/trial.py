@@ -1,0 +1,127 @@
+"""One plan of faults, run through the Dag on two nights, and counted."""
+
+import itertools
+import json
+import re
+import sys
+from collections import Counter
+from contextlib import suppress
+
+import psycopg2
+
+from tests.chaos import model, work
+from tests.chaos.faults import Board
+from tests.chaos.runs import Run
+from tests.support import batch_api
+from tests.support.backends import bubblewraps
+
+MUST_BE_ZERO = (
+    "Wrong results",
+    "Finished steps repeated",
+    "Requests bought twice in batches",
+    "Questions asked twice",
+    "Sandboxes left",
+    "Files left",
+)
+
+
+class Trial:
+    """`tasks` says how many instances each task has. `stack` holds the batch servers open."""
+
+    def __init__(self, cluster, stack, dag_id, name, planned, tasks, decide):
+        self.cluster, self.dag_id, self.tasks, self.decide = cluster, dag_id, tasks, decide
+        self.board, self.nights, self.batch_servers = Board(name), [], []
+        self.board.begin(planned)
+        for n, provider in zip(range(tasks["batch"]), itertools.cycle(batch_api.MODELS)):
+            self.batch_servers.append(stack.enter_context(model.serving_batches(cluster, self.board, f"batch {n}")))
+            connection = json.loads(self.batch_servers[-1].connection(provider))
+            connection["extra"] = json.dumps(connection["extra"])
+            cluster.api("POST", "/connections", connection_id=f"{name}_{n}", **connection)
+
+    def begin_night(self):
+        """The second has only the tables, for which all is paid."""
+        night, name = len(self.nights) + 1, self.board.name
+        tasks = self.tasks if night == 1 else self.tasks | {"agent": 0}
+        self.nights.append(
+            Run(self.cluster, self.dag_id, f"{name}_{night}", self.decide, board=name, night=night, **tasks)
+        )
+        return self.nights[-1]
+
+    def figures(self, plain):
+        instances = [ti for run in self.nights for ti in run.tasks() if ti["map_index"] >= 0]
+        injected = [what for _, event, what in self.board.events() if event == "fault"]
+        repeated, again = self._repeats()
+        answered = Counter(it for run in self.nights for it in run.answered)
+        found = {
+            "Wrong results": [
+                *(f"{ti['task_id']} {ti['map_index']} failed" for ti in instances if ti["state"] != "success"),
+                *self._wrong_reports(plain),
+                *self._wrong_rows(plain),
+            ],
+            "Finished steps repeated": repeated,
+            "Requests bought twice in batches": [
+                it for server in self.batch_servers for it in (server.bought - Counter(set(server.bought))).elements()
+            ],
+            "Questions asked twice": [it for it, count in answered.items() if count > 1],
+        }
+        for name, cases in {**found, "Not injected": [it for it in self.board.planned if it not in injected]}.items():
+            for case in cases[:20] if self.dag_id == "chaos" else ():
+                print(f"{self.board.name}: {name}: {case!r:.300}", file=sys.stderr)
+        return Counter(
+            {
+                "Tasks": len(instances),
+                "Faults planned": len(self.board.planned),
+                "Faults injected": len(injected),
+                "Tries": sum(ti["try_number"] for ti in instances),
+                **{name: len(cases) for name, cases in found.items()},
+                "Live requests in flight that were bought again": again["bought"],
+                "Tools in flight that ran again": again["ran"],
+            }
+        )
+
+    def _repeats(self):
+        """Return the steps that began after they had finished, and count those that began after they had begun."""
+        began, finished, repeated, again = set(), set(), [], Counter()
+        for victim, event, what in self.board.events():
+            if event == "finished":
+                finished.add((victim, what))
+            elif event in ("bought", "ran"):
+                if (victim, what) in finished:
+                    repeated.append((victim, what))
+                elif (victim, what) in began:
+                    again[event] += 1
+                began.add((victim, what))
+        return repeated, again
+
+    def _wrong_reports(self, plain):
+        for n in range(self.tasks["agent"]):
+            got = set(self.board.noted(f"agent {n}", "output")), self.cluster.read(f"exports/{self.board.name}/{n}")
+            if got != ({repr(plain.report)}, plain.export):
+                yield f"agent {n}", got
+
+    def _wrong_rows(self, plain):
+        for night in range(1, len(self.nights) + 1):
+            labels = {n: row for n, row in plain.labels.items() if night == 1 or n % 48 != work.REJECTED_ROW}
+            tables = (
+                [("table", "text, price::text, seen, row_error IS NOT NULL", labels)] if self.tasks["table"] else []
+            )
+            tables += [(f"batch_{n}", "result", plain.batched) for n in range(self.tasks["batch"])]
+            for table, columns, expected in tables:
+                rows = []
+                with suppress(psycopg2.errors.UndefinedTable):
+                    rows = self.cluster.sql(f"SELECT id, {columns} FROM {self.board.name}_{table}_{night}")
+                got, wanted = Counter(rows), Counter((n, *row) for n, row in expected.items())
+                yield from ((table, night, n) for n in {row[0] for row in (got - wanted) + (wanted - got)})
+
+
+def left_behind(cluster):
+    """Return, for each count, what the provider left and what the control did. Exports and reused results may stay."""
+    folder = cluster.folder
+    sandboxes = [
+        [*folder.glob(f"{root}/airflow-agent-*"), *(pid for it in folder.glob(root) for pid in bubblewraps(it))]
+        for root in ("worker*/tmp", "control")
+    ]
+    stored = [key for key in cluster.objects() if not re.fullmatch(r"checkpoints/reuse-1/.*|exports/\w+/\d+", key)]
+    owners = [key for key in stored if key.endswith("/owner.json") and b'"control"' in cluster.read(key)]
+    of_control = [key for key in stored if key.startswith(tuple(it.removesuffix("owner.json") for it in owners))]
+    return {"Sandboxes left": sandboxes, "Files left": ([key for key in stored if key not in of_control], of_control)}
