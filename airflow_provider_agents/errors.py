@@ -16,7 +16,7 @@ class SandboxError(Exception):
 
 
 class SandboxTerminalError(SandboxError):
-    """A failure to make a sandbox, or the loss of one. The try fails and Airflow retries it."""
+    """A failure to make a sandbox, or the loss of one. Airflow retries, where that can help."""
 
     _made_nothing = False
     """Whether it is certain that there is no sandbox to destroy, as after a connection that is not defined."""

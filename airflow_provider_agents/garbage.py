@@ -1,4 +1,4 @@
-"""Python's garbage collector, for work that makes many short-lived objects."""
+"""Python's garbage collector, for work that makes many objects."""
 
 from __future__ import annotations
 
@@ -21,3 +21,16 @@ def rarer_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Spare imported modules from collections, in a process that has done so for its own.
+
+    The Dag processor freezes its objects before it imports what Dag files name. Each child that it forks would
+    otherwise go through all of pydantic-ai's objects, which takes as long as parsing 200 tasks.
+    """
+    with rarer_collections():
+        yield
+    if gc.get_freeze_count():
+        gc.freeze()

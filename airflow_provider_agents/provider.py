@@ -19,7 +19,7 @@ def get_provider_info() -> dict[str, Any]:
                 "description": "Settings of the agents provider.",
                 "options": {
                     "checkpoint_path": {
-                        "description": "Where sandboxes' checkpoints and tables' results for reuse are kept. "
+                        "description": "Where checkpoints, steps of over 8 MB and results for reuse are kept. "
                         "Every worker must reach it. The default is agents/checkpoints in Airflow's home.",
                         "version_added": "0.1.0",
                         "type": "string",
@@ -50,8 +50,8 @@ def get_provider_info() -> dict[str, Any]:
                     }
                 },
                 "ui-field-behaviour": {
-                    "hidden-fields": ["login", "port", "schema"],
-                    "relabeling": {"host": "Base URL", "password": "API key"},
+                    "hidden-fields": ["port", "schema"],
+                    "relabeling": {"host": "Base URL", "login": "Access key id (Bedrock only)", "password": "API key"},
                     "placeholders": {"host": "Leave empty for the provider's own service"},
                 },
             },

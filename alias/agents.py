@@ -4,7 +4,10 @@ The Dag processor imports `airflow.*` modules once, before it forks, so Dags tha
 loading pydantic-ai each time.
 """
 
-from airflow_provider_agents import *  # noqa: F403
+from airflow_provider_agents.garbage import lasting_imports as _lasting_imports
 
-# XCom knows these by this module's name.
-from airflow_provider_agents.operators.outputs import _ExactCollection, _ExactValue  # noqa: F401
+with _lasting_imports():
+    from airflow_provider_agents import *  # noqa: F403
+
+    # XCom knows these by this module's name.
+    from airflow_provider_agents.operators.outputs import _ExactCollection, _ExactValue  # noqa: F401

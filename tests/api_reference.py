@@ -94,6 +94,8 @@ def signature(name, node, module):
         if not (init or is_record):
             return None
         listed = parameters(init, module) if init else list(filter(None, (field_of(item, module) for item in fields)))
+        if listed and not init and any("kw_only=True" in ast.unparse(it) for it in node.decorator_list):
+            listed.insert(0, "*")
     else:
         listed = parameters(node, module)
     lines = textwrap.wrap(f"{name}({', '.join(listed)})", 110, subsequent_indent="    ", break_on_hyphens=False)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from airflow_provider_agents.comparison.comparison import Outcome
 
 _MOST_SHOWN = 20
-_VERDICTS = {"agrees": "as reviewers wanted", "came back": "reviewers turned this down", "differs": "not as approved"}
+_VERDICTS = {"agrees": "as reviewers wanted", "came_back": "reviewers turned this down", "differs": "not as approved"}
 
 
 @suppress_logs_and_warning
@@ -93,7 +93,7 @@ def _write_dataset(cases: list[RecordedCase], args: Namespace) -> None:
 
 
 def _print(outcomes: list[Outcome], figures: dict[str, Any]) -> None:
-    notable = [it for it in outcomes if it.error or it.is_changed or it.verdict == "came back"]
+    notable = [it for it in outcomes if it.error or it.is_changed or it.verdict == "came_back"]
     for it in notable[:_MOST_SHOWN]:
         what = "failed" if it.error else "changed" if it.is_changed else "the same"
         print(visible(f"{it.name}: {', '.join(filter(None, [what, _VERDICTS.get(it.verdict or '')]))}"))

@@ -79,7 +79,7 @@ def get_commands() -> list[Any]:
         ("export", "export", "Write a run as a recording, for a test to replay", _EXPORT),
         ("compare", "compare", "Run today's Dag or another model over past runs, with no side effect", _COMPARE),
         ("reset", "reset", "Make an agent task's next try start afresh", _RESET),
-        ("clean", "clean", "Remove the sandboxes and checkpoints that tasks left behind", (_DRY_RUN,)),
+        ("clean", "clean", "Remove leftover sandboxes, checkpoints, batches and stale results for reuse", (_DRY_RUN,)),
     ]
     subcommands = [
         ActionCommand(name, text, lazy_load_command(f"{__package__}.{module}.{name}"), (*args, ARG_VERBOSE))

@@ -12,15 +12,14 @@ from pydantic_evals import Case
 from pydantic_evals.evaluators import Evaluator, EvaluatorContext
 
 from airflow_provider_agents.journal.entries import Usage
-from airflow_provider_agents.journal.requests import PARTS
 from airflow_provider_agents.recordings.differences import steady
 from airflow_provider_agents.recordings.extraction import row_of
-from airflow_provider_agents.recordings.recording import Recording, Step
+from airflow_provider_agents.recordings.recording import Recording, RequestWords, Step
 from airflow_provider_agents.runtime.runner import CHANGES_ASKED
 
 RecordedCase: TypeAlias = Case[Recording, Any, dict[str, Any]]
 
-AGREES, CAME_BACK, DIFFERS = "agrees", "came back", "differs"
+AGREES, CAME_BACK, DIFFERS = "agrees", "came_back", "differs"
 
 
 @dataclass
@@ -56,15 +55,10 @@ def cases_of(recording: Recording, most_rows: int) -> Iterator[RecordedCase]:
         steps[row_of(step.scope)].append(step)
     for decision in recording.decisions:
         decisions[decision.scope].append(decision)
-    words = {
-        (step.agent, part, step.hashes[part]): step.request[part]
-        for step in recording.steps
-        for part in step.request.keys() & PARTS
-    }
+    words = RequestWords(recording.steps)
 
     def with_words(step: Step) -> Step:
-        keys = ((step.agent, part, step.hashes.get(part, "")) for part in PARTS)
-        return step.model_copy(update={"request": step.request | {key[1]: words[key] for key in keys if key in words}})
+        return step.model_copy(update={"request": step.request | words.of(step)})
 
     reviewed = [row for row in recording.rows if row.scope in decisions][:most_rows]
     others = [row for row in recording.rows if row.scope not in decisions]

@@ -1,1 +1,1 @@
-"""Every Airflow internal that the provider uses, and every difference between versions. See tests/compat."""
+"""The Airflow internals in use, differences between versions, and a workaround for pydantic-ai. See tests/compat."""

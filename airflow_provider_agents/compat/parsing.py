@@ -83,7 +83,10 @@ def with_agent_resources(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def refuse_default_resources(arguments: Mapping[str, Any]) -> None:
     dag = arguments.get("dag") or DagContext.get_current()
     group = arguments.get("task_group") or TaskGroupContext.get_current(dag)
-    if _are_agent_resources(get_merged_defaults(dag, group, None, arguments.get("default_args"))[0].get("resources")):
+    own = arguments.get("default_args")
+    if not (own or getattr(dag, "default_args", None) or getattr(group, "default_args", None)):
+        return  # Merging would copy the Dag's params.
+    if _are_agent_resources(get_merged_defaults(dag, group, None, own)[0].get("resources")):
         raise AgentConfigError(
             "In default_args, Airflow takes `resources` for amounts of CPU and memory. Call it agent_resources there."
         )

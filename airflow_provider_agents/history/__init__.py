@@ -1,1 +1,1 @@
-"""A run as people read it, on the page and in a terminal."""
+"""Journals as people read them: one run, or the cost of many."""

@@ -19,10 +19,6 @@ class Pace:
         self._free_at = 0.0
         self._turn = asyncio.Lock()
 
-    @property
-    def counts_tokens(self) -> bool:
-        return bool(self._per_token)
-
     def seconds_for(self, requests: float, tokens: float) -> float:
         return max(requests * self._per_request, tokens * self._per_token)
 

@@ -150,7 +150,7 @@ class BaseAgentOperator(BaseOperator):
     @classmethod
     def check_arguments(cls, task: Any, arguments: Mapping[str, Any]) -> None:
         """Refuse what cannot work, and run `task`, which may be mapped, after the tasks that its toolsets read."""
-        ours = {name: value for name, value in arguments.items() if name in cls.agent_arguments()}
+        ours = {name: arguments[name] for name in cls.agent_arguments() & arguments.keys()}
         if task.is_mapped:  # A decorator's arguments have met no check yet. A Dag's default_args are for any task.
             defaults = getattr(task.get_dag(), "default_args", {})
             cls._refuse_lacking(name for name in task.partial_kwargs if name not in defaults)

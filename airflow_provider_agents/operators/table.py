@@ -44,9 +44,10 @@ from airflow_provider_agents.validation.types import check_types
 class AgentTableOperator(BaseAgentOperator):
     """A task that runs an agent on each row of a query or of files, and writes typed results to a table or a file.
 
-    It takes the arguments of `AgentOperator`, except `prompt`. With a pydantic model as `output_type`, each field
-    gets a column, with nested values as JSON. Any other type gets the column `result`. The task returns `table`
-    or `path`, `rows` and `errors`. With `review_when`, which makes the task durable, people review the doubtful rows.
+    It takes the arguments of `AgentOperator`, except `prompt` and `enable_hitl_review`.
+    With a pydantic model as `output_type`, each field gets a column, with nested values as JSON. Any other type gets
+    the column `result`. The task returns `table` or `path`, `rows`, `errors`, and with `reuse` how many were `reused`.
+    With `review_when`, which makes the task durable, people review the doubtful rows.
 
     :param conn_id: The connection of the database to read (templated).
     :param sql: The query, or the name of a `.sql` file (templated).
@@ -60,7 +61,7 @@ class AgentTableOperator(BaseAgentOperator):
     :param on_row_error: `"fail"` fails the try. `"record"` writes the error to the column `row_error`, and goes on.
     :param max_error_rate: With `"record"`, the largest share of the rows that may fail, from 0 to 1. Above it the
         try fails, and writes no error.
-    :param source: In place of `conn_id` and `sql`: a path or a glob of `.csv`, `.jsonl` or `.parquet` files
+    :param source: In place of `conn_id` and `sql`: a path or a glob of CSV, TSV, JSON Lines or Parquet files
         (templated), or `EachFile(glob)`.
     :param output_path: In place of `output_table`: a `.parquet` or `.jsonl` file, which is replaced (templated).
     :param storage_conn_id: The connection for a `source` or `output_path` whose URL names none (templated).

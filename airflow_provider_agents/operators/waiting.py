@@ -33,7 +33,7 @@ def suspend_task(task: Any, suspend: Suspend, journal: Journal, logger: StepLogg
 
     assert suspend.wake_at
     moment = max(suspend.wake_at, datetime.now(UTC) + SETTLE)
-    logger.info("Freeing the worker until %s, while an external job runs.", moment)
+    logger.info("Freeing the worker until %s, while a batch or an external job runs.", moment)
     raise TaskDeferred(trigger=DateTimeTrigger(moment=moment), method_name="execute_awake") from None
 
 

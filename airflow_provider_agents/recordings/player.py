@@ -17,13 +17,13 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from airflow_provider_agents.errors import RunStopped
 from airflow_provider_agents.hitl.questions import ANSWER, APPROVE, CHANGES, REJECT, Question, Reply
 from airflow_provider_agents.journal.entries import Entry
-from airflow_provider_agents.journal.requests import PARTS, Request
+from airflow_provider_agents.journal.requests import Request
 from airflow_provider_agents.journal.scope import Scope, Work
 from airflow_provider_agents.journal.tool_step import running_step
 from airflow_provider_agents.journal.values import clip
 from airflow_provider_agents.recordings import differences, offline
 from airflow_provider_agents.recordings.extraction import row_of
-from airflow_provider_agents.recordings.recording import Decision, Recording, Step
+from airflow_provider_agents.recordings.recording import Decision, Recording, RequestWords, Step
 from airflow_provider_agents.tables.shards import Shard
 from airflow_provider_agents.tables.spec import TableSpec
 
@@ -59,13 +59,8 @@ class Player:
         self._decisions = {(it.scope, it.step): it for it in recording.decisions}
         # A new model words a child's task otherwise, which gives that child another scope.
         self._of_agents = {(row_of(step.scope), step.agent, step.step): step for step in reversed(recording.steps)}
-        self._words = {
-            (step.agent, name, step.hashes.get(name)): step.request[name]
-            for step in recording.steps
-            for name in PARTS
-            if name in step.request
-        }
-        self._tools = {agent: words for (agent, name, _), words in self._words.items() if name == "tools"}
+        self._words = RequestWords(recording.steps)
+        self._tools = {agent: words for (agent, name, _), words in self._words.by_hash.items() if name == "tools"}
         self._labels = {row.scope: row.label for row in recording.rows or ()}
         self._used: set[tuple[str, str]] = set()
         self._live_scopes: set[str] = set()
@@ -92,7 +87,7 @@ class Player:
                 sent = differences.last_sent(request.messages)
                 self.refuse(scope, f"The task asks for {entry.label}, and the recording {ending}. It sends:\n{sent}")
             if changed := differences.of_request(
-                step, self._words_of(step), request, entry.fingerprint, scope.journal.mask
+                step, self._words.of(step), request, entry.fingerprint, scope.journal.mask
             ):
                 self.refuse(scope, changed)
             entry.words = {"prompt": step.request["prompt"]} if "prompt" in step.request else {}
@@ -129,8 +124,8 @@ class Player:
         if not self._has_remote_tools:
             return {}
         step = None if self.asks_a_model else self._steps.get((scope.path, f"model:{scope.turn + 1}"))
-        described = self._words_of(step).get("tools") if step else self._tools.get(scope.agent)
-        if described is None and scope.agent not in self._tools and not self._words:
+        described = self._words.of(step).get("tools") if step else self._tools.get(scope.agent)
+        if described is None and scope.agent not in self._tools and not self._words.by_hash:
             self.refuse(scope, "The recording does not describe the tools of a server. Export a later run.")
         return offline.recorded_tools(described or {}, toolset)
 
@@ -198,10 +193,6 @@ class Player:
         if scope.path in self._live_scopes:
             paths += [it.scope for it in self._recording.steps if it.agent == scope.agent]
         return next(filter(None, (self._decisions.get((path, step)) for path in paths)), None)
-
-    def _words_of(self, step: Step) -> dict[str, Any]:
-        keys = ((step.agent, name, step.hashes.get(name)) for name in PARTS)
-        return {key[1]: self._words[key] for key in keys if key in self._words}
 
     def _fill(self, entry: Entry, step: Step) -> dict[str, Any]:
         self._used.add((step.scope, step.step))

@@ -11,8 +11,10 @@ from pydantic import BaseModel, ValidationError, model_validator
 
 from airflow_provider_agents.errors import summarize_error
 from airflow_provider_agents.journal.entries import ROOT_AGENT, Usage
+from airflow_provider_agents.journal.requests import PARTS
 
 FORMAT = 1
+RUN_TIMES = ("logical_date", "data_interval_start", "data_interval_end", "run_after")
 MOST_BYTES = 256 * 2**20
 _AGAIN = "Write it again with `airflow agents export`."
 
@@ -91,7 +93,9 @@ class Inputs(_Data):
 class Recording(_Data):
     """One run of an agent task as data: its inputs, steps, decisions and result. `replay` plays it.
 
-    `airflow agents export` writes one, and `run_task` returns one. `output` is the result as JSON data.
+    `airflow agents export` writes one, and `run_task` returns one. `output` is the result as JSON data,
+    `inputs.context` has the run's dates and params, and each of a table's `rows` has a `label` and an `output`. The
+    other attributes may change between releases.
     """
 
     format: int
@@ -137,3 +141,18 @@ class Recording(_Data):
             raise ValueError(f"The recording is over {MOST_BYTES >> 20} MB, so it could not be loaded again.")
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(raw)
+
+
+class RequestWords:
+    """The parts of a recording's requests in words. Each stands only in the first step that has it."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.by_hash = {
+            (step.agent, part, step.hashes.get(part)): step.request[part]
+            for step in steps
+            for part in step.request.keys() & PARTS
+        }
+
+    def of(self, step: Step) -> dict[str, Any]:
+        keys = ((step.agent, part, step.hashes.get(part)) for part in PARTS)
+        return {key[1]: self.by_hash[key] for key in keys if key in self.by_hash}

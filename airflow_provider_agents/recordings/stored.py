@@ -9,10 +9,9 @@ from typing import Any
 from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.recordings.extraction import extract
-from airflow_provider_agents.recordings.recording import Inputs, Recording, XCom
-from airflow_provider_agents.runtime.terms import is_credential
+from airflow_provider_agents.recordings.recording import RUN_TIMES, Inputs, Recording, XCom
+from airflow_provider_agents.runtime.masking import names_a_secret
 
-_TIMES = ("logical_date", "data_interval_start", "data_interval_end", "run_after")
 _URL_PASSWORD = re.compile(r"(://[^\s/@:]{0,200}):([^\s/@]{1,500})@")
 
 
@@ -26,16 +25,18 @@ def recording_of(ti: Any) -> Recording:
         """The journal's masking never saw these. What a model was sent is in the recording anyway."""
         match value:
             case dict():
-                return {key: without_credentials(item, key) for key, item in value.items()}
+                return {
+                    key: without_credentials(item, name if names_a_secret(name) else key) for key, item in value.items()
+                }
             case list():
                 return [without_credentials(item, name) for item in value]
-            case str() if is_credential(name) and json.dumps(value)[1:-1] not in said:
+            case str() if names_a_secret(name) and json.dumps(value)[1:-1] not in said:
                 return "***"
             case str():
                 return _URL_PASSWORD.sub(lambda found: found[0] if found[0] in said else f"{found[1]}:***@", value)
         return value
 
-    context = {name: moment.isoformat() for name in _TIMES if (moment := getattr(run, name))}
+    context = {name: moment.isoformat() for name in RUN_TIMES if (moment := getattr(run, name))}
     recording.inputs = Inputs(
         context={
             "run_id": ti.run_id,

@@ -11,6 +11,16 @@ from decimal import Decimal
 from airflow_provider_agents.logs import Logger
 
 MIN_SECRET_LENGTH = 12
+_NAME_OF_A_SECRET = re.compile(
+    r"passw(or)?d|passphrase|secret(s|key)?(?![a-z])|token$|credential|authorization|cookies?$"
+    r"|(api|access|private|account|signing)[-_ ]?key",
+    re.IGNORECASE,
+)
+
+
+def names_a_secret(name: object) -> bool:
+    """Whether a value of this name is kept out of recordings, where Airflow does not know it for a secret."""
+    return isinstance(name, str) and bool(_NAME_OF_A_SECRET.search(name))
 
 
 class InputMasker:

@@ -98,7 +98,7 @@ def hash_of(value: Any, *, times: bool = False) -> str:
         if isinstance(value, Set):
             return sorted(digest(data_in(item, depth)) for item in value)
         if isinstance(value, dict):
-            pairs = ((key, item) for key, item in value.items() if not is_credential(key))
+            pairs = ((key, item) for key, item in value.items() if not _is_credential(key))
             return sorted(digest(data_in(key, depth), data_in(item, depth)) for key, item in pairs)
         public = {name: item for name, item in _fields(value).items() if not name.startswith("_")}
         return type(value).__name__, parts_of(public, depth)
@@ -117,7 +117,7 @@ def _condition(function: Any) -> list[Any]:
     return [code_of(function.__code__), hash_of([values, function.__defaults__])]
 
 
-def is_credential(name: Any) -> bool:
+def _is_credential(name: Any) -> bool:
     return isinstance(name, str) and bool(_CREDENTIAL.search(name))
 
 

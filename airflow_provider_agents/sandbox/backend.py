@@ -98,7 +98,7 @@ class SandboxBackend(ABC):
     """The `SandboxSpec` fields that `check` refuses."""
     host_bound: ClassVar[bool] = False
     """Whether a sandbox can be destroyed only from the machine that made it."""
-    installs_packages: ClassVar[bool] = False
+    _installs_packages: ClassVar[bool] = False
     """Whether `create` makes `SandboxSpec.packages` importable. If not, a spec that has any is refused."""
 
     @abstractmethod
@@ -135,7 +135,7 @@ class SandboxBackend(ABC):
 
 
 def refuse_packages(backend: SandboxBackend, spec: SandboxSpec) -> None:
-    if spec.packages and not backend.installs_packages:
+    if spec.packages and not backend._installs_packages:
         raise AgentConfigError(
             f"{type(backend).__name__} cannot install SandboxSpec.packages. Put them in its image, or use the local, "
             "Docker or Kubernetes backend."

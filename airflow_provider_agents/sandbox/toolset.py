@@ -36,7 +36,7 @@ class SandboxToolset(AbstractToolset[Any]):
     The sandbox is made on first use, and destroyed when the run ends.
 
     :param backend: Where the sandbox runs, such as `LocalSandboxBackend()`.
-    :param spec: Its environment, network and limits. The default has no network.
+    :param spec: Its environment, packages, network and limits. The default has no network.
     :param inputs: Files and folders to copy in: a path in the sandbox, and its source (templated).
     :param exports: Files and folders to copy out at the end: a path in the sandbox, and its destination (templated).
     :param storage_conn_id: The connection for sources and destinations whose URL names none (templated).

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_agents.journal.values import Mask, masked, size_of
-from airflow_provider_agents.runtime.terms import is_credential
+from airflow_provider_agents.runtime.masking import names_a_secret
 from airflow_provider_agents.tables.prompts import Prompter, column_named
 from airflow_provider_agents.tables.sources import Rows
 from airflow_provider_agents.tables.spec import TableSpec
@@ -25,7 +25,7 @@ class KeptValues:
         self.stride = 1
         used = {*(column_named(name, rows, "key") for name in table.key), *prompter.columns}
         if not isinstance(table.row_prompt, str):
-            used -= {name for name in prompter.columns if is_credential(name) and name not in table.key}
+            used -= {name for name in prompter.columns if names_a_secret(name) and name not in table.key}
         self._columns = [name for name in rows.columns if name in used or rows.file_of]
         self._file_of = rows.file_of
         self._as_data = table.as_data

@@ -12,10 +12,9 @@ import pendulum
 
 from airflow_provider_agents.compat.templates import accessors
 from airflow_provider_agents.compat.xcom import stored_form
-from airflow_provider_agents.recordings.recording import Inputs, XCom
+from airflow_provider_agents.recordings.recording import RUN_TIMES, Inputs, XCom
 
 RETURN_VALUE = "return_value"
-_TIMES = ("logical_date", "data_interval_start", "data_interval_end", "run_after")
 _ABSENT: Any = object()
 
 
@@ -68,7 +67,7 @@ class Upstream:
 
 def template_context(task: Any, run_id: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return what Airflow would give the task's templates, as far as it follows from `given`."""
-    times = {name: given[name] for name in _TIMES if isinstance(given.get(name), datetime)}
+    times = {name: given[name] for name in RUN_TIMES if isinstance(given.get(name), datetime)}
     with suppress(KeyError, ValueError):
         times.setdefault("logical_date", pendulum.instance(datetime.fromisoformat(str(given["ds"]))))
     context: dict[str, Any] = {"task": task, "run_id": run_id, **accessors()}
@@ -78,7 +77,7 @@ def template_context(task: Any, run_id: str, given: Mapping[str, Any]) -> dict[s
         context |= dict.fromkeys(("data_interval_start", "data_interval_end"), moment)
     conf = dict(given.get("params") or {})
     ids = {"dag_id": task.dag_id, "run_id": given.get("run_id", run_id), "run_type": given.get("run_type", "manual")}
-    context["dag_run"] = SimpleNamespace(**ids, conf=conf, **dict.fromkeys(_TIMES) | times)
+    context["dag_run"] = SimpleNamespace(**ids, conf=conf, **dict.fromkeys(RUN_TIMES) | times)
     context["dag"] = task.get_dag()
     context |= {**times, **given}
     defaults = {**(context["dag"].params.dump() if context["dag"] else {}), **task.params.dump()}
@@ -90,7 +89,7 @@ def as_inputs(given: Mapping[str, Any], upstream: Upstream) -> Inputs:
     inputs = Inputs(context={}, upstream=[])
     for name, value in given.items():
         with suppress(TypeError):
-            is_time = name in _TIMES and isinstance(value, datetime)
+            is_time = name in RUN_TIMES and isinstance(value, datetime)
             inputs.context[name] = value.isoformat() if is_time else stored_form(value)
     for (task_id, key, index), value in upstream.values.items():
         stored = value if upstream.are_stored else stored_form(value)
@@ -101,7 +100,7 @@ def as_inputs(given: Mapping[str, Any], upstream: Upstream) -> Inputs:
 def with_times(recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Return a recording's context with its times as Airflow gives them."""
     context = dict(recorded)
-    for name in context.keys() & _TIMES:
+    for name in context.keys() & RUN_TIMES:
         try:
             moment = datetime.fromisoformat(context[name])
         except (TypeError, ValueError):

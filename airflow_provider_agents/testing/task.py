@@ -76,7 +76,7 @@ class TaskRun:
     :param questions: What people were asked. Each has a `code`, a `kind` ("tool", "review", "text" or "rows"), its
         `content`, and that as `text`.
     :param tries: How many tries the task took.
-    :param deferrals: How often it freed its worker for an external job.
+    :param deferrals: How often it freed its worker for a batch or an external job.
     """
 
     output: Any = None

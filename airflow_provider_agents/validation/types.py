@@ -89,17 +89,17 @@ _EXPECTED: dict[str, tuple[Any, str]] = {
 
 def check_types(arguments: Mapping[str, Any]) -> None:
     """Raise `AgentConfigError` for the first argument that is given and is not of its type."""
-    for name, (_, expected) in _EXPECTED.items():
-        if (value := arguments.get(name)) is None:
+    for name, (kind, expected) in _EXPECTED.items():
+        if (value := arguments.get(name)) is None or type(value) is kind:
             continue
         try:
-            _adapter(name).validate_python(value, strict=True)
+            _validator(name)(value, strict=True)
         except ValidationError:
             shown = repr(value) if isinstance(value, str | int | float | timedelta) else f"this {type(value).__name__}"
             raise AgentConfigError(f"{name} must be {expected}, not {shown}.") from None
 
 
 @functools.cache
-def _adapter(name: str) -> TypeAdapter[Any]:
+def _validator(name: str) -> Callable[..., Any]:
     """Build a validator on first use, since most Dags give few of the arguments."""
-    return TypeAdapter(_EXPECTED[name][0])
+    return TypeAdapter(_EXPECTED[name][0]).validator.validate_python

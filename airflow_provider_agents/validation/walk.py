@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import UserDict, UserList
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -71,8 +72,14 @@ def _children(node: Any) -> Iterator[tuple[str, str, Any]]:
         with suppress(Exception):  # It may work only inside a run, where the run-time guard takes over.
             parts["get_toolset()"] = node.get_toolset()
     for attribute, value in parts.items():
-        if isinstance(value, NODES + SEQUENCES + MAPPINGS):
+        if _may_hold_nodes(type(value)):
             yield from ((attribute, index, child) for index, child in _nodes_in(value))
+
+
+@functools.cache
+def _may_hold_nodes(kind: type) -> bool:
+    """Cached, since a check against abstract classes is slow, and a Dag's tasks have many attributes."""
+    return issubclass(kind, NODES + SEQUENCES + MAPPINGS)
 
 
 def _nodes_in(value: Any, levels: int = 2) -> Iterator[tuple[str, Any]]:

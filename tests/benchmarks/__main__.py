@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 PARTS = (
+    "real_store",
     "peer",
     "examples",
     "parsing",

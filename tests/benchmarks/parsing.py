@@ -1,8 +1,6 @@
-"""The parse time that a real Dag processor records, over seven files of each kind."""
+"""The CPU that a real Dag processor's child takes to parse and serialize a file, over seven files of each kind."""
 
-import sqlite3
 import statistics
-from contextlib import closing
 
 from tests.benchmarks.table import against, row
 from tests.support.airflow import Airflow
@@ -11,7 +9,7 @@ PLAIN = "AgentOperator(task_id=f't{n}', prompt='Go.', llm_conn_id='llm')"
 FILES = {
     "sandboxed": (
         "from airflow.providers.agents import AgentOperator, LocalSandboxBackend, SandboxToolset",
-        "AgentOperator(task_id=f't{n}', prompt='Go.', toolsets=[SandboxToolset(LocalSandboxBackend())])",
+        "AgentOperator(task_id=f't{n}', prompt='Go.', toolsets=[SandboxToolset(LocalSandboxBackend()).prefixed('a')])",
     ),
     "plain": ("from airflow.providers.agents import AgentOperator", PLAIN),
     "peer": ("from airflow.providers.common.ai.operators.agent import AgentOperator", PLAIN),
@@ -22,21 +20,31 @@ FILES = {
 }
 
 
+NOTE_CPU = """
+import time
+from airflow.dag_processing import processor
+from tests.support.facts import note
+
+serialize = processor._serialize_dags
+processor._serialize_dags = lambda *args: (serialize(*args), note({kind!r}, time.process_time()))[0]
+"""
+
+
 def to_bash(folder, subject, programs=None):
     (dags := folder / "dags").mkdir(parents=True)
     for kind in (kinds := (subject, "bash")):
         for copy in range(7):
             lines = [FILES[kind][0], "from airflow.sdk import DAG", f"with DAG('{kind}{copy}'):"]
-            (dags / f"{kind}{copy}.py").write_text("\n".join([*lines, f"    [{FILES[kind][1]} for n in range(200)]"]))
+            lines += [f"    [{FILES[kind][1]} for n in range(200)]", NOTE_CPU.format(kind=kind)]
+            (dags / f"{copy}{kind}.py").write_text("\n".join(lines))
     airflow = Airflow(folder, dags)
     airflow.programs = programs or airflow.programs
     airflow.run("db", "migrate")
     airflow.run("dag-processor", "--num-runs", "2", AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL="0")
-    with closing(sqlite3.connect(folder / "airflow.db")) as database:
-        durations = dict(database.execute("select dag_id, last_parse_duration from dag"))
-    return [statistics.median(durations[f"{kind}{copy}"] for copy in range(7)) for kind in kinds]
+    return [statistics.median(airflow.facts(kind)) for kind in kinds]
 
 
 def measure(folder):
     ours, bash = to_bash(folder, "sandboxed")
-    yield row("Parsing 200 sandboxed tasks, to 200 BashOperators", ours / bash, "x", detail=against(ours, bash))
+    name = "CPU to parse 200 tasks with a prefixed sandbox each, to 200 BashOperators"
+    yield row(name, ours / bash, "x", detail=against(ours, bash))

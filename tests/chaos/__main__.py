@@ -1,6 +1,7 @@
 """Injects faults into agent tasks on a real cluster, and prints what came of them. `short` is the form for CI."""
 
 import argparse
+import logging
 import os
 import shutil
 import signal
@@ -20,7 +21,7 @@ from tests.chaos.runs import Run, approve, decide_with_edits, until_all_end
 from tests.chaos.trial import MUST_BE_ZERO, Trial, left_behind
 from tests.support.airflow import until
 
-CONTROL = [faults.fault("agent 0", "after execute", 1, "SIGKILL"), faults.fault("batch 0", "batch made", 1, "500")]
+CONTROL = [faults.fault("agent 0", "waking", 1, "SIGKILL"), faults.fault("batch 0", "batch made", 1, "500")]
 CONTROL_TASKS = {"agent": 1, "table": 0, "batch": 1}
 
 
@@ -79,6 +80,7 @@ def main(folder, form, seeds):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the cluster is stopped.
+    logging.disable(logging.INFO)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("form", nargs="?", choices=["short", "faults"], help="`faults` leaves out the 200 mapped tasks")
     parser.add_argument("--seeds", type=int, nargs="+")

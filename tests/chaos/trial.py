@@ -96,7 +96,7 @@ class Trial:
     def _wrong_reports(self, plain):
         for n in range(self.tasks["agent"]):
             got = set(self.board.noted(f"agent {n}", "output")), self.cluster.read(f"exports/{self.board.name}/{n}")
-            if got != ({repr(plain.report)}, plain.export):
+            if got != ({plain.report.spelled()}, plain.export):
                 yield f"agent {n}", got
 
     def _wrong_rows(self, plain):

@@ -26,6 +26,9 @@ class Report(BaseModel):
     total: Decimal = Field(alias="netTotal")
     due: datetime
 
+    def spelled(self):
+        return f"{self.text} {self.total!r} {self.due.isoformat()}"
+
 
 class Label(BaseModel):
     text: str = Field(alias="Text")

@@ -92,3 +92,13 @@ def test_the_alias_has_every_public_name():
     from airflow.providers import agents
 
     assert {name for name in vars(agents) if not name.startswith("_")} == set(airflow_provider_agents.__all__)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("freeze", ["gc.freeze()", "pass"])
+def test_the_import_is_frozen_only_in_a_process_that_freezes_as_the_dag_processor_does(freeze):
+    code = f"import gc; {freeze}; from airflow.providers.agents import AgentOperator as it; print(gc.get_threshold(), "
+    code += "any(other is it for other in gc.get_objects()))"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.endswith(f"{freeze == 'pass'}\n")
+    assert "20000" not in printed

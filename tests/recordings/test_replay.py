@@ -178,6 +178,20 @@ def test_a_field_that_only_shares_its_name_with_a_fresh_id_is_compared(saved):
     assert difference(task, recording).startswith("The output changed")
 
 
+class Ranking(BaseModel):
+    tags: list[str]
+    among: Tagged
+
+
+def test_a_list_that_only_shares_its_name_with_a_set_is_compared_in_order(saved):
+    model = ScriptedModel({"tags": ["a", "b"], "among": {"Tags": ["a", "b"], "ranking": []}})
+    recording = saved(run_task(task := agent(output_type=Ranking), model))
+    next(iter(recording.output["among"].values())).reverse()
+    assert replay(task, recording).output.tags == ["a", "b"]
+    recording.output["tags"].reverse()
+    assert difference(task, recording).startswith("The output changed")
+
+
 def test_a_model_for_a_connection_that_no_agent_has_is_refused(paid):
     with pytest.raises(ValueError, match=r"No agent has the connection 'typo'.*agents_llm_default"):
         replay(paying(Bank()), paid, {"typo": ScriptedModel("ok")})

@@ -9,19 +9,24 @@ from airflow_provider_agents.testing import ScriptedModel, approve, request_chan
 from airflow_provider_agents.testing.task import Instance
 from tests.support.agents import agent
 
+HIDDEN = ("api_token", "Authorization", "X-Api-Key", "private_key", "aws_access_key_id", "Cookie", "passwd")
+KEPT = {"password": "sent-é", "tokens": "a", "author": "b", "partition_key": "c", "secretary": "d"}
+
+
+def conf(secret):
+    return {**dict.fromkeys(HIDDEN, secret), "credentials": {"db": [{"value": secret}]}, **KEPT}
+
 
 def test_credentials_that_the_model_was_not_sent_stay_out_of_the_inputs(monkeypatch):
     (instance := Instance(agent(prompt="Use sent-é."), ScriptedModel("ok"))).finish()
     times = dict.fromkeys(("logical_date", "data_interval_start", "data_interval_end", "run_after"))
-    run = SimpleNamespace(
-        **times, run_type="manual", conf={"api_token": "unseen", "password": "sent-é", "tokens": "kept"}
-    )
+    run = SimpleNamespace(**times, run_type="manual", conf=conf("unseen"))
     values = {"load": {"dsn": ["postgres://ada:p%40ss@db/shop"], "url": "http://db:80/a@b"}, "api_token": "unseen"}
     xcoms = [{"task_id": name, "key": "return_value", "value": value} for name, value in values.items()]
     monkeypatch.setattr(database, "StoredState", lambda ti: instance.store)
     monkeypatch.setattr(database, "inputs_of", lambda ti: (run, xcoms))
     inputs = recording_of(instance).inputs
-    assert inputs.context["params"] == {"api_token": "***", "password": "sent-é", "tokens": "kept"}
+    assert inputs.context["params"] == conf("***")
     assert [it.value for it in inputs.upstream] == [values["load"] | {"dsn": ["postgres://ada:***@db/shop"]}, "***"]
 
 

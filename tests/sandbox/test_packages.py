@@ -95,7 +95,7 @@ def test_anything_but_a_list_of_requirements_is_refused(given):
 
 def test_a_backend_that_cannot_install_refuses_when_the_dag_is_parsed():
     class Older(LocalSandboxBackend):
-        installs_packages = False
+        _installs_packages = False
 
         def check(self, spec):
             pass

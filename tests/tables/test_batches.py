@@ -38,8 +38,7 @@ def provider():
 def server(request, provider, monkeypatch, storage):
     skip_if_quick(request)
     LOOKED_UP.clear()
-    for wait in ("SHORTEST_WAIT", "LISTING_LAG"):
-        monkeypatch.setattr(f"airflow_provider_agents.tables.batches.rounds.{wait}", timedelta())
+    monkeypatch.setattr("airflow_provider_agents.tables.batches.rounds.LISTING_LAG", timedelta())
     with batch_api.serving() as server:
         monkeypatch.setenv("AIRFLOW_CONN_LLM", server.connection(provider))
         yield server

@@ -42,7 +42,7 @@ class DockerSandboxBackend(SandboxBackend):
     template_fields: ClassVar[Sequence[str]] = ("image",)
     cannot_enforce: ClassVar[Sequence[str]] = ("allow_egress_to", "allow_egress_to_cidrs")
     host_bound: ClassVar[bool] = True
-    installs_packages: ClassVar[bool] = True
+    _installs_packages: ClassVar[bool] = True
 
     image: str = "python:3.13-slim"
     base_url: str | None = None

@@ -44,7 +44,7 @@ class LocalSandboxBackend(SandboxBackend):
 
     cannot_enforce: ClassVar[Sequence[str]] = ("allow_egress_to", "allow_egress_to_cidrs", "cpus")
     host_bound: ClassVar[bool] = True
-    installs_packages: ClassVar[bool] = True
+    _installs_packages: ClassVar[bool] = True
 
     mounts: Sequence[str | os.PathLike[str]] = ()
     root: str | os.PathLike[str] | None = None

@@ -25,7 +25,6 @@ from airflow_provider_agents.tables.batches.records import KEY, LONGEST_BATCH, N
 from airflow_provider_agents.tables.budget import TableBudget
 from airflow_provider_agents.tables.journal import TableJournal
 
-SHORTEST_WAIT = timedelta(seconds=5)
 LISTING_LAG = timedelta(minutes=5)
 """How long a provider may take to list a batch that it has accepted."""
 _LONGEST_WAIT = timedelta(minutes=10)
@@ -260,7 +259,7 @@ class BatchRounds:
         return datetime.now(UTC) - min(submission.at for submission in self._records.open)
 
     def _wait(self) -> NoReturn:
-        raise Suspend(wake_at=datetime.now(UTC) + min(max(self._age() / 10, SHORTEST_WAIT), _LONGEST_WAIT))
+        raise Suspend(wake_at=datetime.now(UTC) + min(self._age() / 10, _LONGEST_WAIT))
 
     async def _save(self) -> None:
         await self._journal.store.set(KEY, seal(self._records), NAME, verify=True)

@@ -45,7 +45,7 @@ def arguments(name, params=None):
 @task(trigger_rule="all_done")
 def downstream(reports, params=None):
     for index, report in enumerate(reports or ()):
-        Board(params["board"]).note(f"agent {index}", "output", repr(report))
+        Board(params["board"]).note(f"agent {index}", "output", report.spelled())
 
 
 for dag_id in ("chaos", "control"):

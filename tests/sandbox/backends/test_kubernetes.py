@@ -239,6 +239,8 @@ def test_a_template_may_be_the_sdks_own_object():
     KubernetesSandboxBackend(pod_template=V1Pod(spec=V1PodSpec(containers=[V1Container(name="base")], node_name="a")))
     with pytest.raises(AgentConfigError, match="hostPID"):
         KubernetesSandboxBackend(pod_template=V1Pod(spec=V1PodSpec(containers=[], host_pid=True)))
+    with pytest.raises(AgentConfigError, match="not both"):
+        KubernetesSandboxBackend(runtime_class="gvisor", pod_template={"spec": {"runtimeClassName": "kata"}})
 
 
 def test_a_missing_extra_and_an_absent_cluster_are_terminal(monkeypatch):

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from airflow_provider_agents.errors import SandboxTerminalError
+from airflow_provider_agents.errors import AgentConfigError, SandboxTerminalError
 from airflow_provider_agents.sandbox import packages
 from airflow_provider_agents.sandbox.backend import SandboxBackend, SandboxSpec
 from airflow_provider_agents.sandbox.backends import remote
@@ -36,7 +36,7 @@ class KubernetesSandboxBackend(SandboxBackend):
 
     template_fields: ClassVar[Sequence[str]] = ("image", "namespace", "kubernetes_conn_id")
     cannot_enforce: ClassVar[Sequence[str]] = ("allow_egress_to", "allow_egress_to_cidrs")
-    installs_packages: ClassVar[bool] = True
+    _installs_packages: ClassVar[bool] = True
 
     image: str = "python:3.13-slim"
     namespace: str | None = None
@@ -48,7 +48,9 @@ class KubernetesSandboxBackend(SandboxBackend):
 
     def __post_init__(self) -> None:
         remote.require_positive(self, "lifetime", "create_timeout")
-        manifest.checked_template(self.pod_template)
+        template = manifest.checked_template(self.pod_template)
+        if self.runtime_class and (template.get("spec") or {}).get("runtimeClassName"):
+            raise AgentConfigError("Give runtime_class or pod_template's runtimeClassName, not both.")
 
     async def create(self, spec: SandboxSpec, *, name: str) -> PodWorkspace:
         self.check(spec)
