@@ -78,6 +78,12 @@ class Journal(StepLog):
         finally:
             self.store.close()
 
+    async def require_current(self) -> None:
+        try:
+            await self.store.require_current_after_a_pause()
+        except JournalError as error:
+            self.fail(error)
+
     async def prepare_to_wait(self) -> None:
         """Make every step fit for another process to replay, in a task that did not expect to need that."""
         for entry in self.active():

@@ -111,6 +111,10 @@ class StepLog(ABC):
     async def _write(self, entry: Entry, verify: bool) -> None:
         """Store an entry, and give it its index."""
 
+    @abstractmethod
+    async def require_current(self) -> None:
+        """Raise if this process has stalled, and a newer try has begun meanwhile."""
+
     def find(self, step: str, scope: str = "") -> Entry | None:
         return self.steps.find(step, scope)
 

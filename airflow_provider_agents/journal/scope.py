@@ -189,6 +189,7 @@ class Scope:
         with self.budget.spending(step.kind):
             async with self.budget.slot_for(step.kind):
                 await self.journal.context.blocking_calls.hold_if_draining()
+                await self.journal.require_current()
                 details = await self._run(step, work)
             self._accounted += step.usage or Usage()
             await self.journal.append(step)

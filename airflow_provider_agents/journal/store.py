@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
@@ -13,6 +14,8 @@ from airflow_provider_agents.journal.entries import Head, unseal
 
 PREFIX = "agents/"
 HEAD = "journal"
+_TRUSTED_SECONDS = 1.0
+"""For how long a write that was accepted shows that no newer try is at work. None starts that quickly."""
 
 
 class StateStore(Protocol):
@@ -37,6 +40,7 @@ class Store:
         """What this process wrote in the journal's head, once it has."""
         self.is_superseded = False
         self._state = state
+        self._current_at = 0.0
         self._fence_every_write = fence_every_write
         self._thread = ThreadPoolExecutor(1, "agents-journal")
 
@@ -46,7 +50,9 @@ class Store:
     async def set(self, key: str, value: Any, name: str, *, verify: bool = False, fenced: bool = False) -> None:
         """Write a value. `verify` reads it back, and both that and `fenced` check for a newer try first."""
         write = self._fenced(self._state.set) if verify or fenced or self._fence_every_write else self._state.set
+        began = time.monotonic()
         await self._call(f"write {name} to", write, PREFIX + key, value)
+        self._current_at = max(self._current_at, began)
         if verify and await self.get(key, name) != value:
             raise JournalError(f"The task state store accepted {name} and did not keep it.")
 
@@ -54,10 +60,20 @@ class Store:
         delete = self._fenced(self._state.delete) if self._fence_every_write else self._state.delete
         await self._call(f"delete {name} from", delete, PREFIX + key)
 
+    async def require_current_after_a_pause(self) -> None:
+        """Do as `require_current`, unless a write has only just shown it, as is usual between two steps."""
+
+        def is_due() -> bool:
+            return time.monotonic() - self._current_at > _TRUSTED_SECONDS
+
+        if is_due():  # It is asked again in turn, so that many rows share one read.
+            await self._call("read the journal's head from", lambda: self.require_current() if is_due() else None)
+
     def require_current(self) -> None:
         """Raise `Superseded` if another try has taken the journal over. This blocks."""
         if self.writer is None:
             return
+        began = time.monotonic()
         try:
             # To a try that it has replaced, Airflow says that there is no such key.
             stored = self._state.get(PREFIX + HEAD)
@@ -66,6 +82,7 @@ class Store:
         if stored is None or unseal(Head, stored, "its head").writer != self.writer:
             self.is_superseded = True
             raise Superseded("A newer try has begun, or the journal was reset, so this try writes nothing more.")
+        self._current_at = began
 
     def close(self) -> None:
         self._thread.shutdown()

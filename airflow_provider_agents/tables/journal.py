@@ -219,6 +219,9 @@ class RowLog(StepLog):
         """Whether the row could run again in this process, and repeat no step."""
         return not any(entry.has_placeholders for entry in self.active())
 
+    async def require_current(self) -> None:
+        await self._table.require_current()
+
     async def _write(self, entry: Entry, verify: bool) -> None:
         if entry.kind == "intent" and (argument := self._table.refuses_writes):
             self.fail(writes_refused(argument, entry.label))

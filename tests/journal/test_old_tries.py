@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from airflow.providers.agents import AgentTableOperator, JournalError, unsafe_to_repeat
 
+from airflow_provider_agents.journal.entries import Entry, unseal
+from airflow_provider_agents.storage import StagedFiles
 from airflow_provider_agents.testing import ScriptedModel, call
 from airflow_provider_agents.testing.task import Instance, MemoryStore
 from tests.support.agents import Bank, agent, clear, killed_after, retry, sandbox
@@ -18,8 +20,7 @@ def overtaken(task, *old_replies, new_replies, store=None):
     new = retry(Instance(task, ScriptedModel(*new_replies), old.store, run_id=old.run_id))
 
     def stall(turn):
-        with ThreadPoolExecutor(1) as process:
-            process.submit(contextvars.Context().run, new.attempt).result()
+        run_elsewhere(new)
         new.left = dict(new.store.values)
         return old_replies[-1]
 
@@ -51,6 +52,58 @@ def test_it_begins_no_unsafe_call():
     with pytest.raises(JournalError, match="newer try has begun"):
         overtaken(task, call("pay", to="a"), new_replies=["done"])[0].attempt()
     assert bank.paid == []
+
+
+def run_elsewhere(instance):
+    with ThreadPoolExecutor(1) as process:
+        return process.submit(contextvars.Context().run, instance.attempt).result()
+
+
+@pytest.mark.parametrize("is_table", [False, True])
+def test_it_begins_no_step_after_it_stalled_while_the_newer_try_did_that_step(is_table, db, monkeypatch):
+    monkeypatch.setattr("airflow_provider_agents.journal.store._TRUSTED_SECONDS", 0.001)
+    given = {"durable": True, "toolsets": [(bank := Bank()).tools()]}
+    query = {"conn_id": "db", "sql": "SELECT 1 AS id", "key": "id", "row_prompt": "{id}", "output_table": "o"}
+    task = AgentTableOperator(task_id="t", **query, **given) if is_table else agent(**given)
+    old = Instance(task, ScriptedModel(call("pay", to="a"), "done"))
+    waiting, write = [retry(Instance(task, old.model, old.store, run_id=old.run_id))], old.store.set
+
+    def stall_after_the_first_reply(key, value):
+        write(key, value)
+        if waiting and "/step/" in key and "model:1" in str(unseal(Entry, value, key)):
+            run_elsewhere(waiting.pop())
+
+    monkeypatch.setattr(old.store, "set", stall_after_the_first_reply)
+    with pytest.raises(JournalError, match="newer try has begun"):
+        old.attempt()
+    assert bank.paid == ["a"]
+
+
+@pytest.mark.parametrize("is_table", [False, True])
+def test_a_file_that_it_has_staged_is_removed_and_never_published(is_table, db, tmp_path, monkeypatch):
+    (out := tmp_path / "out [1]").mkdir()
+    (others := out / ".another-task.partial").touch()
+    if is_table:
+        query = {"conn_id": "db", "sql": "SELECT 1 AS id", "key": "id", "row_prompt": "{id}"}
+        task, models = AgentTableOperator(task_id="t", output_path=f"{out}/a.jsonl", **query), [["old"], ["new"]]
+    else:
+        task = agent(toolsets=[sandbox(exports={"a": out / "a.jsonl"})])
+        models = [[call("write_file", path="a", content=text), "done"] for text in ("old", "new")]
+    old = Instance(task, ScriptedModel(*models[0]))
+    waiting = [retry(Instance(task, ScriptedModel(*models[1]), old.store, run_id=old.run_id))]
+    publish, seen = StagedFiles.publish, []
+
+    def stall(staged):
+        if waiting:
+            run_elsewhere(waiting.pop())
+            seen.extend(out.iterdir())
+        publish(staged)
+
+    monkeypatch.setattr(StagedFiles, "publish", stall)
+    with pytest.raises(OSError, match="partial"):
+        old.attempt()
+    assert sorted(seen) == [others, out / "a.jsonl"]
+    assert "new" in (out / "a.jsonl").read_text()
 
 
 def test_it_writes_no_step_where_the_state_backend_is_on_the_worker(monkeypatch):
