@@ -228,7 +228,8 @@ def seal(record: BaseModel, *, compress: bool = False) -> dict[str, Any]:
     """Wrap a record for the store. As one string, it reaches any database with its numbers and key order intact."""
     text = dumps(record)
     envelope = {"format": FORMAT, "crc": zlib.crc32(text.encode())}
-    compress |= isinstance(record, Entry) and record.kind == "rows"  # Rows are much alike, and there are many.
+    # Rows are much alike, and most of a reply is the names of its fields.
+    compress |= isinstance(record, Entry) and record.kind in ("rows", "model")
     if compress or len(text) > _COMPRESS_ABOVE:
         return {**envelope, "zlib": base64.b64encode(zlib.compress(text.encode(), 6 if compress else 1)).decode()}
     return {**envelope, "json": text}

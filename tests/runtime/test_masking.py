@@ -9,7 +9,7 @@ from pydantic_ai import FunctionToolset, ModelRequest, ModelResponse, TextPart
 
 from airflow_provider_agents.testing import ScriptedModel, approve, call, request_changes, run_task
 from airflow_provider_agents.testing.task import Instance
-from tests.support.agents import agent, last_result, waits, with_tools
+from tests.support.agents import agent, entries, last_result, waits, with_tools
 from tests.support.teams import Echo
 
 
@@ -88,7 +88,9 @@ def test_a_secret_on_its_way_in_reaches_no_model_journal_log_or_xcom(secret, log
     run = instance.finish([request_changes(f"E {secret}"), approve()])
     last = model.requests[-1]
     assert (last.results, last.instructions) == ([{"rows": ["password=***"], "***": 1}], "D ***\n\nA ***")
-    assert secret not in json.dumps([instance.store.values, run.xcom, log, repr(model.requests)])
+    assert secret not in json.dumps(
+        [instance.store.values, repr(entries(instance.store)), run.xcom, log, repr(model.requests)]
+    )
 
 
 def test_what_the_model_writes_is_never_changed_and_the_log_masks_it(secret, log):
@@ -151,4 +153,4 @@ def test_a_prompt_with_a_short_secret_holds_still_and_a_toolsets_secret_is_not_s
     waits(instance := Instance(task, echo(), context={"tick": lambda: next(ticks)}))
     instance.answer(approve())
     assert instance.attempt(resumed=True).output == "postgres 0"
-    assert "hunter2" not in json.dumps(instance.store.values)
+    assert "hunter2" not in json.dumps(instance.store.values) + repr(entries(instance.store))
