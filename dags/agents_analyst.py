@@ -2,8 +2,8 @@
 
 Run `airflow dags test agents_analyst`, and answer the review from a second terminal with the command that it prints.
 The first run has pip fetch pandas and matplotlib, from wherever pip's settings on this machine point.
-The orders are synthetic, and the model is a script, not an LLM. The warehouse is a SQLite file under Airflow's home,
-which needs apache-airflow-providers-sqlite.
+The orders are synthetic. The model is a script, not an LLM, unless AIRFLOW_CONN_ANALYST_LLM holds a connection.
+The warehouse is a SQLite file under Airflow's home, which needs apache-airflow-providers-sqlite.
 """
 
 import csv
@@ -37,14 +37,15 @@ def write_report(turn):
     return call("write_file", path="report.md", content="\n".join([*lines, *table]))
 
 
-# The scripted model knows no figures: its report is made of what its tools returned.
-ScriptedModel(
-    call("query", sql="SELECT day, region, amount FROM orders", save_as="orders.csv"),
-    call("run_command", command=f"python3 - <<'END'\n{ANALYSIS}END"),
-    call("read_file", path="chart.png"),
-    write_report,
-    "The report is in report.md, and the chart in chart.png.",
-).serve("analyst_llm")
+if "AIRFLOW_CONN_ANALYST_LLM" not in os.environ:
+    # The scripted model knows no figures: its report is made of what its tools returned.
+    ScriptedModel(
+        call("query", sql="SELECT day, region, amount FROM orders", save_as="orders.csv"),
+        call("run_command", command=f"python3 - <<'END'\n{ANALYSIS}END"),
+        call("read_file", path="chart.png"),
+        write_report,
+        "The report is in report.md, and the chart in chart.png.",
+    ).serve("analyst_llm")
 
 
 @dag

@@ -1,6 +1,7 @@
 """Turns a folder of documents into a typed table, in a JSON Lines file under Airflow's home.
 
-The invoices are synthetic, and the model is a script, not an LLM. A real one takes PDFs and pictures the same way.
+The invoices are synthetic. The model is a script, not an LLM, unless AIRFLOW_CONN_READER_LLM holds a connection.
+A real one takes PDFs and pictures the same way.
 """
 
 import os
@@ -30,7 +31,8 @@ def scripted_reader(turn):
     return Invoice(**dict(zip(Invoice.model_fields, fields, strict=True)))
 
 
-ScriptedModel(scripted_reader).serve("reader_llm")
+if "AIRFLOW_CONN_READER_LLM" not in os.environ:
+    ScriptedModel(scripted_reader).serve("reader_llm")
 
 
 @dag

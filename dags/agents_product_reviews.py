@@ -1,8 +1,8 @@
 """Scores each review, groups the scores by product, and has a mapped agent suggest improvements to each product.
 
-The reviews are synthetic, and the models are scripts, not LLMs. The scorer obeys three reviews that ask for a score
-out of range, as a real model might. The database is a SQLite file under Airflow's home, which needs
-apache-airflow-providers-sqlite.
+The reviews are synthetic. The models are scripts, not LLMs, unless AIRFLOW_CONN_SCORER_LLM and AIRFLOW_CONN_ADVISER_LLM
+hold connections. The scripted scorer obeys three reviews that ask for a score out of range, as a real model might.
+The database is a SQLite file under Airflow's home, which needs apache-airflow-providers-sqlite.
 """
 
 import csv
@@ -51,8 +51,10 @@ def scripted_advice(turn):
     return Advice(product=summary["product"], improvements=[f"Look into: {topic}" for topic in topics])
 
 
-ScriptedModel(scripted_rating).serve("scorer_llm")
-ScriptedModel(scripted_advice).serve("adviser_llm")
+if "AIRFLOW_CONN_SCORER_LLM" not in os.environ:
+    ScriptedModel(scripted_rating).serve("scorer_llm")
+if "AIRFLOW_CONN_ADVISER_LLM" not in os.environ:
+    ScriptedModel(scripted_advice).serve("adviser_llm")
 
 
 @dag

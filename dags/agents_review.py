@@ -1,9 +1,10 @@
 """An agent that needs approval for each payment, and a review of its summary.
 
 Run `airflow dags test agents_review`, and answer from a second terminal with the commands that it prints.
-The model is a script, not an LLM, and the payments are log lines.
+The payments are log lines. The model is a script, not an LLM, unless AIRFLOW_CONN_REVIEW_LLM holds a connection.
 """
 
+import os
 from datetime import timedelta
 
 from airflow.providers.agents import idempotency_key
@@ -26,12 +27,13 @@ def revise(turn):
     return [*turn.results, f"Note: {turn.prompt.splitlines()[-1]}"]
 
 
-ScriptedModel(
-    [call("pay", invoice="INV-1", amount=120), call("pay", invoice="INV-2", amount=9000)],
-    lambda turn: turn.results,
-    revise,
-    revise,
-).serve("review_llm")
+if "AIRFLOW_CONN_REVIEW_LLM" not in os.environ:
+    ScriptedModel(
+        [call("pay", invoice="INV-1", amount=120), call("pay", invoice="INV-2", amount=9000)],
+        lambda turn: turn.results,
+        revise,
+        revise,
+    ).serve("review_llm")
 
 
 @dag
@@ -47,7 +49,7 @@ def agents_review():
         retries=2,
     )
     def settle():
-        return "Pay the open invoices, and list what happened to each."
+        return "Pay 120 for INV-1 and 9000 for INV-2, and list what happened to each."
 
     @task
     def announce(lines: list[str]):

@@ -1,8 +1,10 @@
 """One team, declared in Python and in YAML: a lead asks a clerk, who looks an order up in a shared resource.
 
-The models are scripts, not LLMs, and the orders are synthetic.
+The orders are synthetic. The models are scripts, not LLMs, unless AIRFLOW_CONN_LEAD_LLM and AIRFLOW_CONN_CLERK_LLM
+hold connections.
 """
 
+import os
 from pathlib import Path
 
 from airflow.providers.agents import AgentDefinition, AgentOperator, AgentPlan, InternalSubagent, ResourceDescriptor
@@ -11,14 +13,16 @@ from shop import Orders
 
 from airflow_provider_agents.testing import ScriptedModel, call
 
-ScriptedModel(
-    [call("subagent_clerk", region="west"), call("subagent_clerk", region="north")],
-    lambda turn: " ".join(answer["result"] for answer in turn.results),
-).serve("lead_llm")
-ScriptedModel(
-    lambda turn: call("revenue", region=turn.prompt.split()[-1]),
-    lambda turn: f"{turn.prompt}: {turn.results[0]}.",
-).serve("clerk_llm")
+if "AIRFLOW_CONN_LEAD_LLM" not in os.environ:
+    ScriptedModel(
+        [call("subagent_clerk", region="west"), call("subagent_clerk", region="north")],
+        lambda turn: " ".join(answer["result"] for answer in turn.results),
+    ).serve("lead_llm")
+if "AIRFLOW_CONN_CLERK_LLM" not in os.environ:
+    ScriptedModel(
+        lambda turn: call("revenue", region=turn.prompt.split()[-1]),
+        lambda turn: f"{turn.prompt}: {turn.results[0]}.",
+    ).serve("clerk_llm")
 
 TEAM = AgentDefinition(
     system_prompt="Answer questions about the shop. Ask the clerk for figures.",

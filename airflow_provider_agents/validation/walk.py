@@ -72,7 +72,8 @@ def _children(node: Any) -> Iterator[tuple[str, str, Any]]:
         with suppress(Exception):  # It may work only inside a run, where the run-time guard takes over.
             parts["get_toolset()"] = node.get_toolset()
     for attribute, value in parts.items():
-        if _may_hold_nodes(type(value)):
+        kind: type = type(value)
+        if _may_hold_nodes(kind):
             yield from ((attribute, index, child) for index, child in _nodes_in(value))
 
 
