@@ -11,7 +11,7 @@ _THRESHOLD = 20_000
 
 @contextmanager
 def rarer_collections() -> Iterator[None]:
-    """At Python's usual threshold, looking for garbage among Airflow's objects is a third of a row's CPU."""
+    """At Python's usual threshold, looking for garbage among Airflow's objects is up to a third of a task's CPU."""
     usual = gc.get_threshold()
     if not 0 < usual[0] < _THRESHOLD:  # It is off, or whoever raised it will put it back.
         yield

@@ -11,6 +11,8 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from airflow_provider_agents.garbage import rarer_collections
+
 T = TypeVar("T")
 
 _DRAIN_SECONDS = 30
@@ -36,7 +38,8 @@ class AgentThread(Generic[T]):
         main = self._main(work, drain)
         threading.Thread(target=context.run, args=(asyncio.run, main), name="agent", daemon=True).start()
         try:
-            self._wait()
+            with rarer_collections():
+                self._wait()
         except BaseException:  # execution_timeout, or Ctrl-C.
             self.stop()
             self._wait()

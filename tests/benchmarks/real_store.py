@@ -19,6 +19,7 @@ def measure(folder):
         connection = {"conn_type": "agents_llm", "host": server.url, "extra": {"model": "openai-chat:steps-300"}}
         for model, name in MODELS.items():
             airflow.run("dags", "test", model, AIRFLOW_CONN_OPENAI=json.dumps(connection), MODEL_URL=server.url)
-            ours, bare = (statistics.median(airflow.facts(f"{model} {who}")) for who in ("ours", "bare"))
-            detail = f"{ours:.2f} s against {bare:.2f} s"
+            parts = ("ours", "bare", "writes")
+            ours, bare, writes = (statistics.median(airflow.facts(f"{model} {part}")) for part in parts)
+            detail = f"{ours:.2f} s against {bare:.2f} s; as many bare writes take {writes:.2f} s"
             yield row(f"CPU at 300 durable steps on the real store, {name}", ours / bare, "x", detail=detail)

@@ -10,6 +10,7 @@ from pydantic_ai import Agent, FunctionToolset, UsageLimits
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from airflow_provider_agents.garbage import rarer_collections
 from airflow_provider_agents.testing import ScriptedModel, call
 from tests.support.facts import note
 
@@ -51,6 +52,14 @@ def bare(name):
         assert Agent(MODELS[name](), tools=[lookup]).run_sync("Go.", usage_limits=LIMITS).output == "hello"
 
 
+@task
+def writes(name, task_state_store):
+    """What Airflow spends on storing a reply and a result for each step, whoever stores them."""
+    with measured(f"{name} writes"), rarer_collections():
+        for n in range(2 * STEPS):
+            task_state_store.set(f"step/{n}", "x" * 700)
+
+
 scripted().serve("scripted")
 for name in MODELS:
     with DAG(name):
@@ -58,4 +67,5 @@ for name in MODELS:
         order = []
         for n in range(ROUNDS):
             order += [bare.override(task_id=f"bare{n}")(name), Measured(task_id=f"ours{n}", prompt="Go.", **ours)]
+            order.append(writes.override(task_id=f"writes{n}")(name))
         chain(*order)
