@@ -78,7 +78,8 @@ $(VENV)/bin/uv:
 	$(VENV)/bin/python -m pip install --quiet uv
 
 $(READY): $(VENV)/bin/uv pyproject.toml constraints$(SUFFIX).txt
-	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV) --constraint constraints$(SUFFIX).txt \
+	@echo "Installing Airflow and the project's tools in $(VENV). The first time, this takes a few minutes."
+	@$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV) --constraint constraints$(SUFFIX).txt \
 		--requirement pyproject.toml --editable . $(if $(NEXT),$(NEXT_PARTS),$(ALL_PARTS))
 	touch $@
 

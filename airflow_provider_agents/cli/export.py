@@ -23,6 +23,8 @@ def export(args: Namespace) -> None:
         raise SystemExit(f"Could not export {address.title(ti)}. {error}") from None
     rows = f" of {len(recording.rows)} rows" if recording.rows else ""
     print(f"Wrote {len(recording.steps)} steps{rows} and {len(recording.decisions)} decisions to {args.to}.")
+    if recording.rows is not None:
+        print("The rows are a sample. Any that were reused, failed or hold over 50 KB are left out.")
     if not recording.is_finished:
         print("The run has no result, so a replay fails where the run was rejected, failed or is waiting.")
     print("It holds prompts, tool results and the XComs of upstream tasks. Read it before you share it.")

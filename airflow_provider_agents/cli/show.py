@@ -13,6 +13,7 @@ from airflow.utils.cli import suppress_logs_and_warning
 from airflow_provider_agents import address
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.history.run import NoRun, duration, read
+from airflow_provider_agents.history.steps import Step
 from airflow_provider_agents.history.view import RunView, Selection
 from airflow_provider_agents.journal.entries import Usage
 
@@ -31,10 +32,10 @@ def show(args: Namespace) -> None:
     if args.output == "json":
         print(json.dumps(run.model_dump(exclude={"page", "pages"}), indent=2, default=_json))
     else:
-        _print(run)
+        print_run(run)
 
 
-def _print(run: RunView) -> None:
+def print_run(run: RunView) -> None:
     def timed(seconds: float | None, usage: Usage) -> str:
         return f"{duration(seconds)}, {usage}" if seconds else str(usage)
 
@@ -43,20 +44,28 @@ def _print(run: RunView) -> None:
         print(run.partial_cost)
     if run.earlier_usage.requests:
         print(f"Before it was cleared: {run.earlier_usage}")
+    if run.reused_rows:
+        print(f"Reused {run.reused_rows} rows, which saved {run.reuse_saved}")
     if run.replayed.steps:
         print(f"Replay saved {run.replayed.steps} steps: {run.replayed.usage}")
     for name, spend in run.by_agent.items():
         print(f"  {name}: {timed(spend.seconds, spend.usage)}")
-    for step in filter(None, [*run.earlier, *run.steps, run.failure]):
-        facts: list[Any] = [step.row, step.depth and step.agent, f"try {step.try_number}", duration(step.seconds)]
-        facts += [not step.ok and "not successful", step.withdrawn and "set aside", step.replayed and "replayed"]
-        lines = [f"{step.kind}: {step.title} ({', '.join(str(fact) for fact in facts if fact)})"]
-        lines += [_block(name, text) for name, text in step.details.items()] or [f"  {step.summary}"]
-        print("\n" + textwrap.indent("\n".join(lines), "    " * step.depth))
+    if run.earlier:
+        print("\nEarlier tries:", *map(_text_of, run.earlier), "\nSteps:", sep="\n")
+    for step in filter(None, [*run.steps, run.failure]):
+        print(_text_of(step))
     if run.question:
         print(f"\nWaiting:\n{_block(run.question.subject, run.question.text)}", *run.question.commands, sep="\n")
     if run.result is not None:
         print(f"\nResult:\n{run.result}")
+
+
+def _text_of(step: Step) -> str:
+    facts: list[Any] = [step.row, step.depth and step.agent, f"try {step.try_number}", duration(step.seconds)]
+    facts += [not step.ok and "not successful", step.withdrawn and "set aside", step.replayed and "replayed"]
+    lines = [f"{step.kind}: {step.title} ({', '.join(str(fact) for fact in facts if fact)})"]
+    lines += [_block(name, text) for name, text in step.details.items()] or [f"  {step.summary}"]
+    return "\n" + textwrap.indent("\n".join(lines), "    " * step.depth)
 
 
 def _totals(args: Namespace) -> None:

@@ -21,7 +21,7 @@ from airflow_provider_agents.hitl.questions import Answer, Question
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.journal.log import StepIndex
 from airflow_provider_agents.journal.reader import JournalReader
-from airflow_provider_agents.tables.journal import Batch
+from airflow_provider_agents.tables.journal import Batch, Progress
 
 STEPS_PER_PAGE = 100
 _MOST_DIFF_LINES = 2000
@@ -61,6 +61,7 @@ class _ViewBuilder:
         self.head = reader.head
         self.run = run
         self.times: list[float] = []
+        self.progress = Progress()
 
     def fill(self, question: Question | None) -> None:
         run = self.run
@@ -76,7 +77,7 @@ class _ViewBuilder:
             self._single(end)
         if self.reader.missing:
             run.notes.append(f"{self.reader.missing} steps have expired or were deleted, and are not counted.")
-        run.usage = sum((spend.usage for spend in run.by_agent.values()), Usage())
+        run.usage = self.progress.with_known_cost(sum((spend.usage for spend in run.by_agent.values()), Usage()))
         unpriced = (name for name, spend in run.by_agent.items() if _has_no_price(spend.usage))
         run.unpriced = sorted({*run.unpriced, *unpriced})
         run.earlier = list(filter(None, map(step_of, head.earlier)))
@@ -142,6 +143,7 @@ class _ViewBuilder:
             batch = Batch.model_validate(last[-1].data | {"steps": []})
             run.by_agent = {n: Spend(usage=u, seconds=batch.seconds.get(n, 0)) for n, u in batch.usage.items()}
             run.progress = None if run.result else batch.progress
+            self.progress = batch.progress
             run.reused_rows = batch.progress.reused
             run.reuse_saved = batch.progress.saved
         timeline = TableTimeline(self.reader, end, whole=self.whole)

@@ -133,7 +133,8 @@ def step_of(entry: Entry, arguments: Any = None, limit: int = MOST_CHARS) -> Ste
         case "operation" if entry.usage:
             summary = str(entry.usage)
         case "rewind":
-            title = f"Set {len(entry.data)} steps aside, {entry.label.removeprefix('the rewind ')}"
+            steps = "1 step" if len(entry.data) == 1 else f"{len(entry.data)} steps"
+            title = f"Set {steps} aside, {entry.label.removeprefix('the rewind ')}"
         case _:
             return None
     return Step(

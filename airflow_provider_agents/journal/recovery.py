@@ -61,8 +61,8 @@ async def record_failure(scope: Scope, error: Exception) -> None:
     await scope.journal.append(scope.entry("operation", _setback(scope.turn), "an error", ok=False, data=data))
 
 
-async def invalidate_failed_replies(scope: Scope) -> None:
-    """Invalidate the last replies, which only used up the model's retries.
+async def invalidate_failed_replies(scope: Scope, cause: str = "the model ran out of retries") -> None:
+    """Invalidate the last replies, which led to no result that could be used.
 
     Results of calls that worked stay: if the model asks for the same call again, it gets them.
     """
@@ -71,7 +71,7 @@ async def invalidate_failed_replies(scope: Scope) -> None:
     since = min(scope.turn, max((entry.turn for entry in progress), default=0) + 1)
     failed = [entry for entry in own if entry.turn >= since and (entry.kind == "model" or not entry.ok)]
     harmless = [entry for entry in failed if all(old == new for old, new in entry.checkpoints.values())]
-    await scope.journal.invalidate(harmless, "the model ran out of retries")
+    await scope.journal.invalidate(harmless, cause)
 
 
 def second_request(scope: Scope, request: Work) -> Work | None:

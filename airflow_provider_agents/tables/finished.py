@@ -61,4 +61,4 @@ class Finished:
     async def take_back(self) -> None:
         """Have the next try ask for it again, and keep the calls that worked."""
         if self.scope:
-            await recovery.invalidate_failed_replies(self.scope)
+            await recovery.invalidate_failed_replies(self.scope, "the table refused the result")

@@ -34,6 +34,10 @@ class Progress(BaseModel, defer_build=True):
     saved: Usage = Usage()
     """What the reused rows cost when they were asked."""
 
+    def with_known_cost(self, spent: Usage) -> Usage:
+        """A run that reused every row was free, though no model has told it a price."""
+        return Usage(cost=Decimal(0)) if 0 < self.rows == self.reused and not spent.requests else spent
+
 
 class Batch(BaseModel, defer_build=True):
     """The data of a `rows` entry. It repeats the totals, so that the last one tells them all."""

@@ -45,9 +45,10 @@ class ProgressLogger:
     def log(self) -> None:
         progress = self._journal.progress
         self._logged = time.monotonic()
+        spent = progress.with_known_cost(self._journal.spent)
         text = (
             f"{progress.done} of {progress.rows} rows written, {self._replayed_rows} replayed, {progress.errors} with "
-            f"errors. Cost so far: {self._journal.spent.money}."
+            f"errors. Cost so far: {spent.money}."
         )
         ended = progress.done + progress.errors  # Errors are written last.
         if (asked := ended - self._replayed_rows - progress.reused) > 0 and ended < progress.rows:

@@ -9,6 +9,7 @@ from typing import IO, Any, cast
 
 from airflow_provider_agents.errors import Queued, UnrecordableStep, describe_error
 from airflow_provider_agents.journal.entries import Entry
+from airflow_provider_agents.journal.values import clip
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.tables.blame import Blame, blame_for
 from airflow_provider_agents.tables.finished import Finished, Origin
@@ -311,6 +312,7 @@ class TableRunner:
 
     async def _record(self, row: Row, log: RowLog, blame: Blame, error: str) -> None:
         await log.append(Entry(kind="operation", step="", label="the row").as_failure(error))
+        self._progress.for_row(row.label).warning("Its error is recorded: %s", clip(self._logger.redact(error), 500))
         self._count_error(row, blame, error)
 
     def _count_error(self, row: Row, blame: Blame, error: str) -> None:

@@ -88,8 +88,9 @@ class Spool(RowFile):
             row = Row({name: values[column] for name, column in key_columns.items()}, position=self.count)
             key_hash = _hash(map(str, row.key.values()))
             if None in row.key.values() or key_hash in seen:
+                fault = "repeats the key" if key_hash in seen else "has NULL in its key"
                 raise AgentConfigError(
-                    f"the key {row.label} is NULL or repeated, in row {number}. Each row needs one of its own."
+                    f"row {number} of {rows.origin} {fault} {row.label}. Each row needs a key of its own."
                 )
             self._learn_key_types(row, is_first=not seen)
             seen.add(key_hash)

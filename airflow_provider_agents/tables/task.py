@@ -134,7 +134,8 @@ class _TableTask:
         output: dict[str, Any] = {**where, "rows": progress.rows, "errors": progress.errors}
         if table.reuse:
             await journal.record_progress()
-            self._logger.info("Reused %d of %d rows, which saved %s.", progress.reused, progress.rows, progress.saved)
+            saving = f", which saved {progress.saved}" if progress.reused else ""
+            self._logger.info("Reused %d of %d rows%s.", progress.reused, progress.rows, saving)
             output["reused"] = progress.reused
         return output
 

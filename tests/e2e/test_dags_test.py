@@ -87,6 +87,7 @@ def test_the_demo_fails_once_and_then_hands_on_a_report_and_a_finding(airflow):
     shown = subprocess.run(argv, env=airflow.env, capture_output=True, text=True, check=True, timeout=280).stdout
     steps = re.findall(r"^  (ran|FAILED|replayed) ", shown, re.MULTILINE)
     assert (steps, len(shown.splitlines()) < 50) == (["ran"] * 4 + ["FAILED"] + ["replayed"] * 4 + ["ran"] * 3, True)
+    assert re.findall("^Task (.+)", shown, re.MULTILINE) == ["analyse, try 1", "analyse, try 2", "publish, try 1"]
     assert "| west | -64.5% |" in Path(re.search("The report is in (.+)", shown)[1]).read_text()
     printed = log.read_text()
     assert "Revenue fell most in the west: -64.5%." in printed

@@ -9,6 +9,7 @@ from airflow.providers.agents import AgentDefinition, AgentTableOperator, curren
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from pydantic_ai import FunctionToolset, ModelHTTPError
 
+from airflow_provider_agents.cli.show import print_run
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.history.run import NoRun, read
 from airflow_provider_agents.history.view import Selection
@@ -129,7 +130,31 @@ def test_the_index_goes_with_the_steps(new_db):
 def test_reused_rows_are_counted(shown, new_db, storage):
     notes(new_db("sqlite"), ["a", "a", "b"])
     run = shown(finished(labelling(reuse=True), ScriptedModel("ok")), 1)
-    assert (run.reused_rows, run.reuse_saved.requests) == (1, 1)
+    assert (run.reused_rows, run.reuse_saved.requests, run.usage.money) == (1, 1, "unknown")
+
+
+def test_a_night_with_every_row_reused_costs_nothing_and_says_what_it_saved(shown, new_db, storage, log, capsys):
+    notes(new_db("sqlite"), ["a", "a", "b"])
+    finished(labelling(reuse=True), ScriptedModel("ok"))
+    print_run(shown(finished(labelling(reuse=True), ScriptedModel("ok"))))
+    assert "0 out, cost $0.0000\nReused 3 rows, which saved 3 requests" in capsys.readouterr().out
+    assert [line.rpartition(": ")[2] for line in log if "Cost so far" in line] == ["unknown.", "$0.0000."]
+
+
+def test_a_result_that_the_table_refuses_is_set_aside_for_that_reason(shown, new_db):
+    notes(new_db("sqlite"), ["a", "b"])(
+        "CREATE TABLE labels (id INT, result TEXT CHECK (result = 'a'), row_error TEXT)"
+    )
+    run = shown(finished(labelling(on_row_error="record"), ScriptedModel(lambda turn: turn.prompt)))
+    titles = [step.title for step in run.steps if step.kind == "rewind"]
+    assert titles == ["Set 1 step aside, after the table refused the result"]
+
+
+def test_the_terminal_keeps_earlier_failures_apart_from_the_steps(shown, log, capsys):
+    replies = iter([ModelHTTPError(500, "m"), "ok"])
+    print_run(shown(finished(agent(durable=True, retries=1), ScriptedModel(lambda turn: next(replies)))))
+    starts = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()[1:] if line[:1].strip()]
+    assert starts[:4] == ["Earlier tries", "error", "Steps", "model"]
 
 
 @pytest.mark.parametrize("way", ["clear", "reset"])

@@ -87,7 +87,7 @@ def test_a_source_that_reads_another_tasks_output_runs_after_it():
     ("values", "prompt", "error"),
     [
         ([(1, "a"), (2,)], "{review text}", "row 2 of the source has 1 values for 2 columns"),
-        ([(1, "a"), (None, "b")], "{review text}", "the key position=None is NULL or repeated, in row 2"),
+        ([(1, "a"), (None, "b")], "{review text}", "row 2 of .* has NULL in its key position=None"),
         ([(1, "a")], "{position} {Review Txet}", "row_prompt names 'Review Txet', and the source has only"),
         ([(1, "a")], "{position} {x}", "row_prompt names 'x', and the source has only"),
     ],

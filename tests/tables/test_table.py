@@ -133,7 +133,7 @@ def test_other_columns_of_a_declared_table_keep_their_values(db):
         ("id INTEGER, score INTEGER, reasons TEXT", {"sql": "select '007' as id, 1 as body"}, "change the key '007'"),
         ("id INTEGER", {"key": "nope"}, "key names 'nope'"),
         ("id INTEGER", {"row_prompt": "{nope}"}, "row_prompt names 'nope', and the query has only: id, body"),
-        ("id INTEGER", {"sql": "select 1 as id, body from reviews"}, "id=1 is NULL or repeated"),
+        ("id INTEGER", {"sql": "select 1 as id, body from reviews"}, "row 2 of the query repeats the key id=1"),
     ],
 )
 def test_what_does_not_fit_is_an_error_before_any_model_call(db, columns, arguments, message):
@@ -210,11 +210,12 @@ def test_without_durable_a_retry_starts_over(lite):
         (Score(score=10**30, reasons=[]), "The table refused"),
     ],
 )
-def test_an_error_can_be_recorded_and_a_later_run_mends_it(db, reply, error):
+def test_an_error_can_be_recorded_and_a_later_run_mends_it(db, reply, error, log):
     fill(db)
     assert run_task(table(on_row_error="record"), failing_at(2, reply)).output["errors"] == 1
     ((key, value, message),) = db("select id, score, row_error from scores where row_error is not null")
     assert (key, value, error in message, len(scores(db))) == (2, None, True, 5)
+    assert [line.partition(":")[0] for line in log if error in line and "is recorded" in line] == ["Row id=2"]
     run_task(table(), ScriptedModel(score))
     assert db("select count(score), count(row_error) from scores") == [(5, 0)]
 
