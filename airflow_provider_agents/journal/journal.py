@@ -144,13 +144,16 @@ class Journal(StepLog):
         entry.try_number = head.try_number
         head.end += 1
         head.last = entry.label
+        key, sealed = step_key(entry.index), seal(entry.as_stored())
         try:
-            await self.store.set(step_key(entry.index), seal(entry.as_stored()), entry.label, verify=verify)
+            await self.store.set(key, sealed, entry.label, verify=verify)
         except Superseded as error:
             self.fail(error)
         except JournalError as error:
-            await self._close_gap(entry)
-            self.fail(error)
+            # If only the reply was lost, the step is finished, and closing the gap would overwrite it.
+            if not await self.store.holds(key, sealed):
+                await self._close_gap(entry)
+                self.fail(error)
         if entry.usage:
             self.spent += entry.usage
         for charge in billing.count(head, entry):

@@ -7,6 +7,7 @@ import contextvars
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Protocol
 
 from airflow_provider_agents.errors import JournalError, Superseded
@@ -55,6 +56,12 @@ class Store:
         self._current_at = max(self._current_at, began)
         if verify and await self.get(key, name) != value:
             raise JournalError(f"The task state store accepted {name} and did not keep it.")
+
+    async def holds(self, key: str, value: Any) -> bool:
+        """Return whether the store is known to have this value."""
+        with suppress(JournalError):
+            return bool(await self.get(key, key) == value)
+        return False
 
     async def delete(self, key: str, name: str) -> None:
         delete = self._fenced(self._state.delete) if self._fence_every_write else self._state.delete

@@ -6,6 +6,7 @@ from airflow.providers.agents import JournalError
 from airflow_provider_agents.testing import ScriptedModel, call
 from airflow_provider_agents.testing.task import Instance, MemoryStore
 from tests.support.agents import Bank, agent, retry
+from tests.support.tables import labelling, notes
 
 TOOL_STEP = "agents/step/1"
 
@@ -44,6 +45,36 @@ def test_a_write_that_fails_stops_the_run_and_names_the_step():
     with pytest.raises(JournalError, match=r"write tool 'pay' of reply 1 .* disk full"):
         instance_of(bank := Bank(), Full()).attempt()
     assert bank.paid == ["a"]
+
+
+class Mute(MemoryStore):
+    """Keeps one step, and does not say so."""
+
+    def __init__(self, index):
+        super().__init__()
+        self.unanswered = [f"agents/step/{index}"]
+
+    def set(self, key, value):
+        super().set(key, value)
+        if key in self.unanswered:
+            self.unanswered.clear()
+            raise TimeoutError("no reply")
+
+
+@pytest.mark.parametrize("index", range(6))
+def test_a_step_whose_write_got_no_reply_is_not_lost_to_a_parallel_call(index):
+    bank, model = Bank(), ScriptedModel([call("pay", to=name) for name in "abc"], "Paid.")
+    Instance(agent(durable=True, retries=1, toolsets=[bank.tools()]), model, store := Mute(index)).finish()
+    assert (store.unanswered, sorted(bank.paid), len(model.requests)) == ([], ["a", "b", "c"], 2)
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_nor_to_another_row_of_a_table(index, new_db):
+    notes(new_db("sqlite"), list("abcdef"))
+    bank, model = Bank(), ScriptedModel(lambda turn: call("pay", to=turn.prompt), "Paid.")
+    task = labelling(durable=True, retries=1, toolsets=[bank.tools()], concurrency=3)
+    Instance(task, model, store := Mute(index)).finish()
+    assert (store.unanswered, sorted(bank.paid), len(model.requests)) == ([], list("abcdef"), 12)
 
 
 def test_a_store_that_keeps_nothing_is_found_before_any_step():
