@@ -38,11 +38,11 @@ PHASES = {
         "tool": 8,
         "journal write": 10,
         "table write": 2,
-        "waking": 2,
+        "waking": 1,
         "after execute": 1,
     },
 }
-"""How often, at least, a task reaches each phase."""
+"""How often, at least, a task that meets no fault reaches each phase."""
 
 ANYWHERE = ("SIGKILL", "SIGTERM", "old try")
 _MODEL = ["killed worker", "restarted API server", "restarted database", "429", "500"]

@@ -21,7 +21,9 @@ def step_name(prompt, step):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if len(sent := self.rfile.read(size := int(self.headers["Content-Length"]))) < size:
+            return None  # The task was killed as it asked.
+        body = json.loads(sent)
         if self.path == "/strike":
             self.server.cluster.strike(Board(body["board"]), body["victim"], body["action"], body["pid"])
             return self._send(200, {})
