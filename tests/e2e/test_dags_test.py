@@ -117,7 +117,7 @@ def test_the_review_example_is_answered_from_a_second_terminal(airflow):
     printed = process.log.read_text()
     assert re.findall(r"Paying \d+ for (\S+)", printed) == ["INV-1"]
     assert re.search(r"^Paid INV-1\.\n.*The reason: Too much\.\nNote: Sign it\.$", printed, re.MULTILINE)
-    assert replay_example(airflow, "agents_review", "settle", "Pay the open").output[-1] == "Note: Sign it."
+    assert replay_example(airflow, "agents_review", "settle", "Pay 120 for").output[-1] == "Note: Sign it."
 
 
 def test_the_analyst_example_reports_the_files_own_totals_after_a_review(airflow, monkeypatch):
