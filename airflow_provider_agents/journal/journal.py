@@ -27,6 +27,8 @@ class Journal(StepLog):
         self.limit_is_spent = False
         """Whether a usage limit stopped this try, and would stop the next."""
         self._opened = False
+        self._unconfirmed: dict[int, Entry] = {}
+        """The entries that are not known to be stored. A cancelled run never learns how its last writes ended."""
 
     async def open(self) -> None:
         """Load what earlier tries wrote, and decide how much of it is still active."""
@@ -71,6 +73,7 @@ class Journal(StepLog):
     async def close(self) -> None:
         try:
             if self._opened and not self.store.is_superseded:
+                await self._fill_gaps()
                 await self._delete_erased()
                 self.head.closed = True
                 self.head.spent = sum(self.usage_by_agent().values(), Usage())
@@ -144,6 +147,15 @@ class Journal(StepLog):
         entry.try_number = head.try_number
         head.end += 1
         head.last = entry.label
+        self._unconfirmed[entry.index] = entry
+        await self._store_entry(entry, verify)
+        del self._unconfirmed[entry.index]
+        if entry.usage:
+            self.spent += entry.usage
+        for charge in billing.count(head, entry):
+            self.context.on_charge(charge)
+
+    async def _store_entry(self, entry: Entry, verify: bool) -> None:
         key, sealed = step_key(entry.index), seal(entry.as_stored())
         try:
             await self.store.set(key, sealed, entry.label, verify=verify)
@@ -154,10 +166,6 @@ class Journal(StepLog):
             if not await self.store.holds(key, sealed):
                 await self._close_gap(entry)
                 self.fail(error)
-        if entry.usage:
-            self.spent += entry.usage
-        for charge in billing.count(head, entry):
-            self.context.on_charge(charge)
 
     async def _close_gap(self, entry: Entry) -> None:
         """Leave no gap where a write failed: the step then counts as the one in flight."""
@@ -166,8 +174,12 @@ class Journal(StepLog):
             self.head.last = entry.follows
             self._opened = False  # The write may have landed after all, so `end` must stay a lower bound.
         else:
-            filler = entry.model_copy(update={"kind": "rewind", "data": [], "reference": None})
-            await self.store.set(step_key(entry.index), seal(filler), entry.label)
+            await self.store.set(step_key(entry.index), seal(_filler_for(entry)), entry.label)
+
+    async def _fill_gaps(self) -> None:
+        for index, entry in list(self._unconfirmed.items()):
+            if await self.store.get(step_key(index), entry.label) is None:
+                await self.store.set(step_key(index), seal(_filler_for(entry)), entry.label, fenced=True)
 
     def _remember(self, entry: Entry) -> None:
         super()._remember(entry)
@@ -237,6 +249,11 @@ class Journal(StepLog):
         for index in range(self.head.erased, self.head.first):
             await self.store.delete(step_key(index), f"step {index}")
         self.head.erased = self.head.first
+
+
+def _filler_for(entry: Entry) -> Entry:
+    """Return an entry that holds the place of one that was not written, and changes nothing."""
+    return entry.model_copy(update={"kind": "rewind", "data": [], "reference": None})
 
 
 def mark_succeeded(state: StateStore) -> None:

@@ -41,6 +41,7 @@ class Trial:
     def begin_night(self):
         """The second has only the tables, for which all is paid."""
         night, name = len(self.nights) + 1, self.board.name
+        self.board.note("", "night", night)
         tasks = self.tasks if night == 1 else self.tasks | {"agent": 0}
         self.nights.append(
             Run(self.cluster, self.dag_id, f"{name}_{night}", self.decide, board=name, night=night, **tasks)
@@ -82,8 +83,13 @@ class Trial:
     def _repeats(self):
         """Return the steps that began after they had finished, and count those that began after they had begun."""
         began, finished, repeated, again = set(), set(), [], Counter()
+        with_other_tools = set()
         for victim, event, what in self.board.events():
-            if event == "finished":
+            if event == "fault" and what["action"] == "changed tools":
+                with_other_tools.add(victim)
+            elif event == "night":  # A result is not reused by a run with other tools.
+                began, finished = ({it for it in steps if it[0] not in with_other_tools} for steps in (began, finished))
+            elif event == "finished":
                 finished.add((victim, what))
             elif event in ("bought", "ran"):
                 if (victim, what) in finished:

@@ -1,8 +1,11 @@
 import json
+from concurrent.futures import wait
 
 import pytest
 from airflow.providers.agents import JournalError
+from airflow.sdk import get_current_context
 
+from airflow_provider_agents.runtime.thread import Killed
 from airflow_provider_agents.testing import ScriptedModel, call
 from airflow_provider_agents.testing.task import Instance, MemoryStore
 from tests.support.agents import Bank, agent, retry
@@ -75,6 +78,34 @@ def test_nor_to_another_row_of_a_table(index, new_db):
     task = labelling(durable=True, retries=1, toolsets=[bank.tools()], concurrency=3)
     Instance(task, model, store := Mute(index)).finish()
     assert (store.unanswered, sorted(bank.paid), len(model.requests)) == ([], list("abcdef"), 12)
+
+
+class RefusingAtSigterm(MemoryStore):
+    """Has the task told to stop during one write, and refuses that write once the run is cancelled."""
+
+    def __init__(self, index):
+        super().__init__()
+        self.refused = [f"agents/step/{index}"]
+
+    def set(self, key, value):
+        if key in self.refused:
+            self.refused.clear()
+            (task := get_current_context()["task"]).on_kill()
+            wait([task._thread._outcome], 20)
+            raise OSError("disk full")
+        super().set(key, value)
+
+
+@pytest.mark.parametrize("index", [0, 2])
+@pytest.mark.parametrize("is_table", [False, True])
+def test_a_write_that_fails_as_the_task_is_stopped_leaves_no_gap(index, is_table, new_db):
+    notes(new_db("sqlite"), ["a"])
+    bank, model = Bank(), ScriptedModel(call("pay", to="a"), "Paid.")
+    task = (labelling if is_table else agent)(durable=True, toolsets=[bank.tools()])
+    with pytest.raises(Killed):
+        (instance := Instance(task, model, RefusingAtSigterm(index))).attempt()
+    retry(instance).attempt()
+    assert (len(bank.paid), len(model.requests)) == (1, 3)
 
 
 def test_a_store_that_keeps_nothing_is_found_before_any_step():
