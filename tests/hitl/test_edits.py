@@ -295,3 +295,13 @@ def test_a_notifier_gets_a_link_to_the_page(monkeypatch):
     task = agent(enable_hitl_review=True, hitl_notifiers=[lambda context: links.append(context["agent_question"].url)])
     (instance := Instance(task, ScriptedModel("a"), run_id="a b+")).finish([approve()])
     assert links == [f"http://127.0.0.1:1/team/agents/dags/{instance.dag_id}/runs/a%20b%2B/tasks/{task.task_id}"]
+
+
+class Shelf(BaseModel):
+    labels: list[str] | None
+
+
+def test_a_list_can_take_the_place_of_nothing_and_the_other_way_round():
+    for given, wanted in itertools.permutations([None, ["é"]]):
+        task, model = agent(output_type=Shelf, **EDITABLE), ScriptedModel(Shelf(labels=given))
+        assert run_task(task, model, answers=[edit({"labels": wanted})]).output == Shelf(labels=wanted)

@@ -164,6 +164,13 @@ def test_expired_and_failed_items_go_in_the_next_batch_and_a_refused_one_does_no
     assert results(lite) == ["fine:None", "late:None", "shaky:None", None, None]
 
 
+@pytest.mark.parametrize("status", [408, 429])
+def test_an_item_that_met_a_timeout_or_a_rate_limit_goes_in_the_next_batch(server, lite, status):
+    once = {"é": status}
+    server.outcome = lambda prompt: once.pop(prompt, None)
+    assert (run_task(batched(on_row_error="record")).output["errors"], server.sizes) == (0, [3, 1])
+
+
 def test_one_retry_asks_again_for_every_refused_item_and_for_no_other(server, lite):
     notes(lite, bodies := [f"n{n}" for n in range(60)])
     once = dict.fromkeys(bodies[1::2], 400)

@@ -134,6 +134,16 @@ def test_parquet_holds_each_value_exactly_or_that_is_its_rows_error(table, tmp_p
         assert (row["count"], f"refused the result: {name} " in row["row_error"]) == (None, True)
 
 
+def test_a_decimal_column_that_is_null_in_every_row_is_still_a_decimal(table, tmp_path):
+    class Offer(BaseModel):
+        price: Decimal | None
+
+    task = table({"a.csv": "id,body\n1,a\n"}, output_type=Offer, output_path=f"{tmp_path}/o.parquet")
+    run_task(task, ScriptedModel(Offer(price=None)))
+    column = pq.read_table(tmp_path / "o.parquet")["price"]
+    assert (pa.types.is_decimal(column.type), column.to_pylist()) == (True, [None])
+
+
 @pytest.mark.parametrize("name", ["o.jsonl", "o.parquet"])
 def test_the_file_appears_whole_or_not_at_all_and_a_retry_pays_for_no_row_again(table, tmp_path, name):
     (output := tmp_path / "out" / name).parent.mkdir()

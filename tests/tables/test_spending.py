@@ -7,7 +7,12 @@ import pytest
 from airflow.providers.agents import AgentConfigError
 from airflow.sdk.exceptions import AirflowFailException
 from pydantic import BaseModel
-from pydantic_ai import Agent, FunctionToolset, ModelHTTPError, UsageLimitExceeded
+from pydantic_ai import (
+    Agent,
+    FunctionToolset,
+    ModelHTTPError,
+    UsageLimitExceeded,
+)
 
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
 from airflow_provider_agents.testing import ScriptedModel, run_task
@@ -90,6 +95,13 @@ def test_a_budget_is_not_overshot_and_all_that_was_paid_for_is_written(server, l
         run_task(task(usage_limits=limits, concurrency=32, toolsets=toolsets, retries=1))
     assert isinstance(raised.value, UsageLimitExceeded)
     assert (len(server.requests), lite("SELECT count(result) FROM labels")) == (most, [(most,)])
+
+
+def test_a_limit_on_all_tokens_counts_those_that_come_out(lite):
+    model = ScriptedModel("ok", input_tokens=10, output_tokens=1000)
+    with pytest.raises(UsageLimitExceeded, match="would exceed the total_tokens_limit"):
+        run_task(labelling(usage_limits={"total_tokens_limit": 3500}), model)
+    assert lite("SELECT count(result) FROM labels") == [(3,)]
 
 
 def test_a_cost_limit_on_a_model_with_no_price_is_refused(server, lite):
