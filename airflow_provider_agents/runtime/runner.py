@@ -15,6 +15,7 @@ from pydantic_ai.external_events import external_event_scope
 from pydantic_core import from_json, to_json
 
 from airflow_provider_agents.errors import Queued, Rewound, Suspend
+from airflow_provider_agents.garbage import rarer_collections
 from airflow_provider_agents.hitl.approvals import Approvals
 from airflow_provider_agents.hitl.asking import AnswerWaiter
 from airflow_provider_agents.hitl.coordinator import HITLCoordinator
@@ -97,7 +98,7 @@ def task_services(
 
 async def run_agent(spec: RunSpec, prompt: Any, journal: Journal, logger: StepLogger) -> RunResult:
     """Run a task's agent from the top, with every step that the journal holds replayed, and record its result."""
-    with task_services(spec, journal, logger) as services:
+    with rarer_collections(), task_services(spec, journal, logger) as services:
         await services.registry.destroy_orphans(
             [config_of(toolset).backend for toolset, _ in services.sandbox_toolsets]
         )

@@ -11,8 +11,6 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from airflow_provider_agents.garbage import rarer_collections
-
 T = TypeVar("T")
 
 _DRAIN_SECONDS = 30
@@ -38,8 +36,7 @@ class AgentThread(Generic[T]):
         main = self._main(work, drain)
         threading.Thread(target=context.run, args=(asyncio.run, main), name="agent", daemon=True).start()
         try:
-            with rarer_collections():
-                self._wait()
+            self._wait()
         except BaseException:  # execution_timeout, or Ctrl-C.
             self.stop()
             self._wait()

@@ -1,5 +1,6 @@
 """Files as the source and the destination of a table. What is written is read back by pyarrow and json alone."""
 
+import gc
 import io
 import json
 from datetime import UTC, date, datetime
@@ -229,3 +230,13 @@ def test_values_reach_the_prompt_as_the_file_spells_them(tmp_path):
     assert model.requests[0].prompt == '12345678901234567890.123 {"é": [true, null]}'
     with pytest.raises(AirflowFailException, match="in row id=1, the prompt is empty"):
         run_task(AgentTableOperator(row_prompt="{e}", **given), model)
+
+
+def test_the_garbage_of_attached_files_is_collected_as_often_as_usual(table, tmp_path, request):
+    usual = gc.get_threshold()
+    request.addfinalizer(lambda: gc.set_threshold(*usual))
+    gc.set_threshold(700)
+    task = table({"a.txt": "é"}, source=EachFile(f"{tmp_path}/in/*"), key="name", row_prompt="Read it.")
+    seen = []
+    run_task(task, ScriptedModel(lambda turn: seen.append(gc.get_threshold()[0]) or "ok"))
+    assert seen == [700]
