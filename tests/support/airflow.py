@@ -157,7 +157,15 @@ class DagRun:
         folder = self.airflow.home / f"logs/dag_id={self.dag_id}/run_id=run/task_id={task_id}"
         return "".join(path.read_text() for path in sorted(folder.rglob("*.log")))
 
+    def is_at_rest(self):
+        """Whether the run has ended, or cannot end since it waits for a person."""
+        path = f"/dags/{self.dag_id}/dagRuns/run"
+        states = [ti["state"] for ti in self.airflow.api("GET", f"{path}/taskInstances")["task_instances"]]
+        return "awaiting_input" in states or self.airflow.api("GET", path)["state"] in ("success", "failed")
+
     def clear(self, task_id):
+        # If the scheduler ends the run at the moment of a clear, the cleared task is never started.
+        until(self.is_at_rest, f"the run of {self.dag_id} to come to rest")
         path = f"/dags/{self.dag_id}/clearTaskInstances"
         keep = {"keep_task_state": True} if Version(version("apache-airflow")).release >= (3, 4) else {}
         self.airflow.api("POST", path, dag_run_id="run", task_ids=[task_id], only_failed=False, dry_run=False, **keep)
