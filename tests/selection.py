@@ -1,6 +1,6 @@
 """A pytest plugin: `--select` runs a part of the tests.
 
-`local` is those that need no server and are not marked `slow`, `quick` a few cases of each of those, `airflow`
+`local` is those that start no server program and are not marked `slow`, `quick` a few cases of most of those, `airflow`
 those that touch Airflow, and `databases` the suite that every database must pass.
 """
 
@@ -12,7 +12,7 @@ import pytest
 TESTS = Path(__file__).parent
 
 NEED_A_SERVER = ("databases", "e2e", "hooks", "sandbox/backends", "subagents/test_a2a.py", "toolsets/test_mcp.py")
-"""Not local. Nor is a test whose fixture calls `skip_if_quick`."""
+"""Not local. Nor is a test whose fixture calls `skip_if_local`."""
 
 LOCAL = ("local", "quick")
 QUICK_CASES = 2
@@ -56,9 +56,15 @@ def pytest_ignore_collect(collection_path, config):
     return not is_under(collection_path, TOUCH_AIRFLOW) or None
 
 
-def skip_if_quick(request):
-    """For a fixture that starts a server."""
+def skip_if_local(request):
+    """For a fixture that starts a server program."""
     if request.config.getoption("select") in LOCAL:
+        pytest.skip("Needs a server. Run: make test")
+
+
+def skip_if_quick(request):
+    """For a fixture that serves a vendor's API from a thread. The vendor's SDK takes seconds to import."""
+    if request.config.getoption("select") == "quick":
         pytest.skip("Needs a server. Run: make test")
 
 

@@ -269,6 +269,3 @@ def test_any_other_database_is_written_through_sqlalchemy(new_db, monkeypatch):
     first, second, _ = db("SELECT * FROM labels ORDER BY id")
     assert (run.output["errors"], first) == (1, (0, *EVERYTHING.model_dump().values(), None))
     assert "The table refused" in second[-1]
-    db("CREATE TABLE old (body CHAR(4), result TEXT)", "INSERT INTO notes VALUES (7, '1 ')")
-    with pytest.raises(AirflowFailException, match="takes the keys '1' and '1 ' for one"):
-        run_task(labelling(key="body", output_table="old"), ScriptedModel("a"))

@@ -17,7 +17,7 @@ from airflow.providers.agents import (
 )
 
 from airflow_provider_agents.testing import ScriptedModel, call, run_task
-from tests.selection import skip_if_quick
+from tests.selection import skip_if_local
 from tests.support.agents import agent
 
 IMAGE = "localhost/agents-test"
@@ -41,7 +41,7 @@ def executable(path, command):
 
 @pytest.fixture
 def engine(request):
-    skip_if_quick(request)
+    skip_if_local(request)
     return os.environ.get("AGENTS_TEST_ENGINE") or pytest.skip("Needs Podman. Run: scripts/with-podman make test")
 
 
@@ -63,7 +63,7 @@ def harness_backend(engine, tmp_path, monkeypatch):
 
 @pytest.fixture
 def sbx_state(request, tmp_path, monkeypatch):
-    skip_if_quick(request)
+    skip_if_local(request)
     monkeypatch.setenv("HOME", str(tmp_path))
     (state := tmp_path / "sbx").mkdir()
     return state
@@ -77,7 +77,7 @@ def sbx_backend(sbx_state):
 
 @pytest.fixture(scope="session")
 def modal_server(request, tmp_path_factory):
-    skip_if_quick(request)
+    skip_if_local(request)
     from tests.support.modal_server import serving
 
     with serving(tmp_path_factory.mktemp("modal")) as server:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psycopg
 import pytest
 
-from tests.selection import skip_if_quick
+from tests.selection import skip_if_local
 from tests.support import postgres
 
 
@@ -28,7 +28,7 @@ class Db:
 
 @pytest.fixture(scope="session")
 def postgres_port(request):
-    skip_if_quick(request)
+    skip_if_local(request)
     if not postgres.programs():
         pytest.skip("Needs PostgreSQL. Run: scripts/need postgresql")
     with postgres.server() as server:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.selection import skip_if_quick
+from tests.selection import skip_if_local
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Bucket:
 
 @pytest.fixture(scope="session")
 def s3_url(request):
-    skip_if_quick(request)
+    skip_if_local(request)
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
