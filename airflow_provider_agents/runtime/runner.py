@@ -31,10 +31,11 @@ from airflow_provider_agents.journal.scope import AlreadyFinished, Scope
 from airflow_provider_agents.journal.values import digest, masked
 from airflow_provider_agents.runtime import assembly
 from airflow_provider_agents.runtime.capability import require_whole_reply
+from airflow_provider_agents.runtime.hashing import hash_of
 from airflow_provider_agents.runtime.spec import RunResult, RunSpec
 from airflow_provider_agents.runtime.state import RunState
 from airflow_provider_agents.runtime.step_logger import StepLogger
-from airflow_provider_agents.runtime.terms import Terms, hash_of
+from airflow_provider_agents.runtime.terms import Terms
 from airflow_provider_agents.sandbox.checkpoints import chain
 from airflow_provider_agents.sandbox.checkpoints.store import CheckpointStore
 from airflow_provider_agents.sandbox.manager import SandboxManager

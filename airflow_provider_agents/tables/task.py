@@ -17,10 +17,10 @@ from airflow_provider_agents.hooks.pace import Pace
 from airflow_provider_agents.journal.entries import Entry
 from airflow_provider_agents.journal.fingerprint import differences
 from airflow_provider_agents.journal.values import digest
+from airflow_provider_agents.runtime.hashing import hash_of
 from airflow_provider_agents.runtime.runner import TaskServices, root_scope, task_services, who_answered
 from airflow_provider_agents.runtime.spec import RunResult, RunSpec
 from airflow_provider_agents.runtime.step_logger import StepLogger
-from airflow_provider_agents.runtime.terms import hash_of
 from airflow_provider_agents.tables.batches.model import BatchedModel, require_batch_api
 from airflow_provider_agents.tables.batches.rounds import BatchRounds
 from airflow_provider_agents.tables.budget import TableBudget

@@ -17,7 +17,7 @@ from pydantic_ai import FunctionToolset, ModelRetry, Tool
 from airflow_provider_agents.errors import AgentConfigError, SourceError
 from airflow_provider_agents.journal.stopping import BLOCKS
 from airflow_provider_agents.moving import explains_lacking
-from airflow_provider_agents.runtime.terms import hash_of
+from airflow_provider_agents.runtime.hashing import hash_of
 from airflow_provider_agents.toolsets.base import MAX_BYTES, MAX_ROWS, MISTAKES_IN_A_ROW, DataToolset, clipped, names
 
 _MISTAKES = (ValueError, TypeError, LookupError, FileNotFoundError)

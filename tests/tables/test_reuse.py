@@ -1,3 +1,4 @@
+import functools
 import gzip
 import json
 import os
@@ -82,6 +83,13 @@ def edited_look(key: str) -> str:
     return key * 2
 
 
+def look_in(region):
+    def look(region: str, key: str) -> str:
+        return f"{region}:{key}"
+
+    return functools.update_wrapper(functools.partial(look, region), look, assigned=["__name__", "__qualname__"])
+
+
 def closing_over(rates):
     def look(key: str) -> float:
         return rates[key]
@@ -104,6 +112,8 @@ def validated_by(source):
                 "END = '?'\ncheck = lambda text: text + END",
                 "BAD = ['?']\ncheck = lambda text: ''.join(c for c in text if c not in BAD)",
                 "check = lambda text, *, end='?': text + end",
+                "from functools import partial\ncheck = partial(lambda end, text: text + end, '?')",
+                "from functools import partial\nadd = partial(str.__add__, '?')\ncheck = lambda text: add(text)",
                 "import re\nBAD = re.compile('?')\ncheck = lambda text: BAD.sub('', text)",
                 "def tidy(text): return text and text[0] + '?' + tidy(text[1:])\ncheck = lambda text: tidy(text)",
             )
@@ -115,6 +125,7 @@ def validated_by(source):
         ({}, {"agent_params": {"model_settings": {"temperature": 0.5}}}),
         ({}, {"toolsets": [FunctionToolset([look])]}),
         ({"toolsets": [FunctionToolset([look])]}, {"toolsets": [FunctionToolset([Tool(edited_look, name="look")])]}),
+        tuple({"toolsets": [FunctionToolset([Tool(look_in(region), name="look")])]} for region in ("eu", "us")),
         ({"agent_params": {"deps": {"day": 1}}}, {"agent_params": {"deps": {"day": 2}}}),
         tuple(
             {"agent_params": {"instructions": lambda ctx, day=day: f"It is {day}."}} for day in ("Monday", "Tuesday")

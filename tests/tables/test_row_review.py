@@ -112,6 +112,34 @@ def test_equal_prompts_are_reviewed_once_and_the_decision_is_reused(lite):
     assert len(run_task(stricter, model(), answers=[approve()]).questions) == 1
 
 
+RULE = "class Rule:\n def __init__(self): self.least = ?\n def __call__(self, it): return it.sure < self.least\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "LEAST = ?\nwhen = lambda it: it.sure < LEAST",
+        "LEAST = {'a': ?}\nwhen = lambda it: it.sure < LEAST['a']",
+        "LEAST = ?\nwhen = lambda it: any(sure < LEAST for sure in [it.sure])",
+        "def is_low(sure): return sure < ?\nwhen = lambda it: is_low(it.sure)",
+        "from functools import partial\nwhen = partial(lambda least, it: it.sure < least, ?)",
+        f"{RULE}when = Rule()",
+        f"{RULE}when = Rule().__call__",
+    ],
+)
+def test_a_result_that_passed_unreviewed_is_not_reused_under_a_stricter_condition(lite, source):
+    def questions(least):
+        exec(source.replace("?", least), names := {})
+        return len(
+            run_task(
+                task(reuse=True, review_when=names["when"]), model(), answers=[approve()] * (least > "0.9")
+            ).questions
+        )
+
+    notes(lite, ["a"])
+    assert [questions("0.5"), questions("0.95")] == [0, 1]
+
+
 def test_a_rejection_holds_for_equal_prompts_in_that_run_only(lite):
     notes(lite, ["?b", "?b", "a"])
     run = run_task(task(reuse=True), scripted := model(), answers=[reject("Spam.")])

@@ -6,6 +6,7 @@ import asyncio
 import hashlib
 import inspect
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -14,9 +15,9 @@ from pydantic_ai.models.fallback import FallbackModel
 
 from airflow_provider_agents.journal.values import digest
 from airflow_provider_agents.runtime.attachments import attach, has_references
+from airflow_provider_agents.runtime.behaviour import behaviour_of
+from airflow_provider_agents.runtime.hashing import hash_of
 from airflow_provider_agents.runtime.spec import RunSpec
-from airflow_provider_agents.runtime.terms import hash_of
-from airflow_provider_agents.tables.reuse.behaviour import behaviour_of
 from airflow_provider_agents.validation.walk import walk
 
 
@@ -32,7 +33,7 @@ def agent_key(spec: RunSpec, first_request: Mapping[str, str]) -> str:
     nodes = walk({**spec.live, "capabilities": spec.capabilities, "agent_params": spec.agent_params})
     functions = [node.function for node, _ in nodes if isinstance(node, Tool)]
     functions += _functions_in([spec.agent_params, TypeAdapter(spec.output_type).core_schema], set())
-    code = sorted(digest(behaviour_of(function)) for function in functions if hasattr(function, "__code__"))
+    code = sorted(map(digest, filter(None, map(behaviour_of, functions))))
     shown = {name: value for name, value in first_request.items() if name != "prompt"}
     if (deps := spec.agent_params.get("deps")) is not None:
         shown["deps with their times"] = hash_of(deps, times=True)
@@ -55,8 +56,8 @@ async def prompt_key(prompt: Any) -> str:
 
 def _functions_in(value: Any, seen: set[int]) -> Iterator[Any]:
     """Yield the users' functions in nested data, such as the validators in a pydantic schema."""
-    if inspect.isroutine(value):
-        if not (getattr(value, "__module__", None) or "").startswith("pydantic"):
+    if inspect.isroutine(function := value.func if isinstance(value, partial) else value):
+        if not (getattr(function, "__module__", None) or "").startswith("pydantic"):
             yield value
     elif isinstance(value, dict | list | tuple) and id(value) not in seen:
         seen.add(id(value))

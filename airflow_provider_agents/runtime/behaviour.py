@@ -11,21 +11,37 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date, timedelta
 from decimal import Decimal
+from functools import partial
 from types import CodeType
 from typing import Any
 
 from pydantic import BaseModel
 
-from airflow_provider_agents.runtime.terms import code_of, hash_of
+from airflow_provider_agents.runtime.hashing import code_of, hash_of
 
 _SCALARS = (str, bytes, int, float, Decimal, date, timedelta, enum.Enum, os.PathLike)
 _DATA = (*_SCALARS, tuple, list, set, frozenset, dict, BaseModel)
+
+
+def condition_of(function: Any) -> list[Any]:
+    """Describe `review_when`. Unlike a tool's object, its own is no client: it holds settings, such as a threshold."""
+    if function is None:
+        return []
+    bare = function.func if isinstance(function, partial) else function
+    owner = getattr(bare, "__self__", bare)
+    settings = {name: value for name, value in getattr(owner, "__dict__", {}).items() if isinstance(value, _DATA)}
+    return [behaviour_of(function), hash_of([owner, settings], times=True)]
 
 
 def behaviour_of(function: Any, seen: set[int] | None = None) -> list[Any]:
     """Describe a function by its code, the data that it reads, and the functions of its own file that it calls."""
     seen = set() if seen is None else seen
     seen.add(id(function))
+    if isinstance(function, partial):
+        return [behaviour_of(function.func, seen), hash_of([function.args, function.keywords], times=True)]
+    if not hasattr(function, "__code__"):
+        call = type(function).__call__
+        return behaviour_of(call, seen) if inspect.isfunction(call) else []
     data = {"defaults": [function.__defaults__, function.__kwdefaults__]}
     called = []
     for name, value in _variables_of(function):
@@ -33,13 +49,15 @@ def behaviour_of(function: Any, seen: set[int] | None = None) -> list[Any]:
             data[name] = [value.pattern, value.flags]
         elif isinstance(value, _DATA) or dataclasses.is_dataclass(value):
             data[name] = [value]
-        elif inspect.isfunction(value) and id(value) not in seen and _belongs_with(value, function, name):
+        elif id(value) not in seen and _belongs_with(value, function, name):
             called.append(behaviour_of(value, seen))
     return [code_of(function.__code__), hash_of(data, times=True), called]
 
 
 def _belongs_with(called: Any, caller: Any, name: str) -> bool:
     """A closure may hold a function of another file, as a decorator's does."""
+    if not inspect.isfunction(called):
+        return isinstance(called, partial)
     return called.__globals__ is caller.__globals__ or name in caller.__code__.co_freevars
 
 
