@@ -89,7 +89,7 @@ class Cluster(Airflow):
         self.env |= {f"AIRFLOW__{name}": str(value) for name, value in settings.items()}
         self.env |= {f"AIRFLOW_CONN_{name}": json.dumps(value) for name, value in connections.items()}
         self.env |= {"AWS_ENDPOINT_URL": self.s3_url, "AWS_EC2_METADATA_DISABLED": "true", "C_FORCE_ROOT": "1"}
-        self.env |= {"CHAOS_URL": self.llm.url, "PYTHONPATH": f"{ROOT}:{ROOT}/tests/e2e/faster"}
+        self.env |= {"CHAOS_URL": self.llm.url, "PYTHONPATH": f"{ROOT}:{ROOT}/tests/chaos/faster"}
 
     def sql(self, statement, *parameters, database="warehouse"):
         login = {"host": "127.0.0.1", "port": self.database.port, "user": "postgres", "dbname": database}

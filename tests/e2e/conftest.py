@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.airflow import Airflow
+from tests.support.warm_airflow import WarmAirflow
 
 DAGS = Path(__file__).parent / "dags"
-FASTER = Path(__file__).parent / "faster"
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +14,7 @@ def new_airflow(tmp_path_factory):
     """Return a function that makes an Airflow with an empty database and the given Dag files."""
     first = Airflow(tmp_path_factory.mktemp("migrated"), tmp_path_factory.mktemp("no-dags"))
     first.run("db", "migrate")
+    made = []
 
     def make(*files, **options):
         home = tmp_path_factory.mktemp("airflow")
@@ -21,9 +22,9 @@ def new_airflow(tmp_path_factory):
         (home / "dags").mkdir()
         for path in (DAGS / file for file in files):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, home / "dags" / path.name)
-        airflow = Airflow(home, home / "dags", **options)
-        airflow.env["PYTHONPATH"] += f":{FASTER}"
-        airflow.env["AIRFLOW__CORE__PLUGINS_FOLDER"] = str(FASTER / "plugins")
-        return airflow
+        made.append(WarmAirflow(home, home / "dags", **options))
+        return made[-1]
 
-    return make
+    yield make
+    for airflow in made:
+        airflow.close()

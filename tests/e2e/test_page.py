@@ -1,5 +1,6 @@
 """The run page in Chromium, on a real API server under a path prefix. AGENTS_TEST_SCREENSHOTS names a folder."""
 
+import functools
 import json
 import os
 import re
@@ -40,25 +41,43 @@ def people(airflow):
     return airflow.trigger("people")
 
 
-@pytest.fixture
-def log_in(airflow):
+@pytest.fixture(scope="module")
+def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("Needs Chromium. Run: scripts/need chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
 
+
+@pytest.fixture(scope="module")
+def cookies_of(airflow, browser):
+    """Each user goes through Airflow's own form once."""
+
+    @functools.cache
+    def cookies_of(user):
+        with browser.new_context() as context:
+            context.set_default_timeout(120_000)
+            (tab := context.new_page()).goto(f"{airflow.url}/")
+            tab.fill("[name=username]", user)
+            tab.fill("[name=password]", f"{user}-password")
+            tab.click("[type=submit]")
+            tab.wait_for_url(lambda url: "/auth/" not in url, wait_until="commit")
+            return context.cookies()
+
+    return cookies_of
+
+
+@pytest.fixture
+def log_in(browser, cookies_of):
     def log_in(user):
         tab = browser.new_page(viewport={"width": 1700, "height": 1150}, locale="en-US", color_scheme="light")
         tab.set_default_timeout(120_000)
-        tab.goto(f"{airflow.url}/")
-        tab.fill("[name=username]", user)
-        tab.fill("[name=password]", f"{user}-password")
-        tab.click("[type=submit]")
-        tab.wait_for_url(lambda url: "/auth/" not in url)
+        tab.context.add_cookies(cookies_of(user))
         return tab
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        yield log_in
-        browser.close()
+    yield log_in
+    for context in browser.contexts:
+        context.close()
 
 
 def address(task_id, dag_id="page"):
@@ -323,7 +342,7 @@ def test_the_agents_page_is_in_the_navigation_and_leads_to_each_run(airflow, run
     run.reaches("markup/1", "success")
     airflow.api("POST", "/dags/people/dagRuns", dag_run_id="second:run+1", logical_date=None)
     assert httpx.get(f"{airflow.url}/agents/", timeout=60, trust_env=False).status_code == 401
-    tab = log_in("viewer")
+    (tab := log_in("viewer")).goto(f"{airflow.url}/")
     until(lambda: "second:run+1" in airflow.client.get("/agents/").text, "a question")
     tab.get_by_role("link", name="Agents").click()
     page = tab.frame_locator("iframe[title=Agents]")

@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import httpx
 from packaging.version import Version
@@ -63,9 +64,21 @@ class Airflow:
         self.env |= {"AIRFLOW_HOME": str(home), "TMPDIR": f"{home}/tmp", "PYTHONPATH": str(ROOT)}
         self.env["PATH"] = f"{BIN}:{self.env['PATH']}"
 
-    def run(self, *args, check=True, **env):
+    def spawn(self, args, env, stdout, stderr):
         argv = [self.programs / "airflow", *args]
-        done = subprocess.run(argv, env=self.env | env, capture_output=True, text=True, timeout=280)
+        return subprocess.Popen(argv, env=env, stdout=stdout, stderr=stderr, start_new_session=True)
+
+    def run(self, *args, check=True, **env):
+        with NamedTemporaryFile("r+") as stdout, NamedTemporaryFile("r+") as stderr:
+            process = self.spawn(args, self.env | env, stdout, stderr)
+            try:
+                process.wait(280)
+            finally:
+                if process.poll() is None:
+                    stop(process)
+            done = subprocess.CompletedProcess(
+                args, process.returncode, *(Path(f.name).read_text() for f in (stdout, stderr))
+            )
         assert not (check and done.returncode), (done.stdout + done.stderr)[-8000:]
         return done
 
@@ -73,8 +86,7 @@ class Airflow:
     def started(self, *args):
         log = self.home / f"{args[0]}.log"
         with log.open("w") as file:
-            output = {"stdout": file, "stderr": file}
-            process = subprocess.Popen([BIN / "airflow", *args], env=self.env, start_new_session=True, **output)
+            process = self.spawn(args, self.env, file, file)
         process.log = log
         try:
             yield process
@@ -116,10 +128,11 @@ class Airflow:
     def api(self, method, path, **body):
         # Before it acts, Airflow writes its audit log on the event loop. On SQLite that fails after 5 seconds if a
         # running task's request holds the lock, since that one needs the loop to commit.
-        for _ in range(3):
+        def replies():
             response = self.client.request(method, f"/api/v2{path}", json=body or None)
-            if response.is_success or "Database error" not in response.text:
-                break
+            return [response] if response.is_success or "Database error" not in response.text else []
+
+        (response,) = until(replies, f"Airflow's database to take {method} {path}", seconds=100)
         assert response.is_success, response.text
         return response.json()
 
