@@ -30,9 +30,9 @@ ui: $(AIRFLOW_HOME)/.ready bubblewrap
 quick: $(READY) bubblewrap
 	$(VENV)/bin/pytest --quiet --numprocesses 2 --dist worksteal --select quick $(ARGS)
 
-# Three processes even on two cores, since the tests on a real Airflow mostly wait.
+# Four processes even on two cores, since the tests on a real Airflow often wait.
 test: $(READY) .local/wheels/.ready bubblewrap
-	$(VENV)/bin/pytest --numprocesses 3 --dist loadgroup $(if $(NEXT),--select airflow) $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup $(if $(NEXT),--select airflow) $(ARGS)
 
 databases: .venv-databases/.ready bubblewrap
 	@scripts/need postgresql mariadb-server

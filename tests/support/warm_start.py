@@ -17,6 +17,8 @@ MODULES = (
     "airflow.cli.commands.dag_command",
     "airflow.api_fastapi.execution_api.routes",
     "airflow.sdk.execution_time.task_runner",
+    "alembic.config",
+    "genai_prices.data",
     "openai.resources.chat",
     "pydantic_ai.models.openai",
 )
