@@ -12,7 +12,7 @@ from contextlib import suppress
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import partial
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from pydantic import BaseModel
@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from airflow_provider_agents.runtime.hashing import code_of, hash_of
 
 _SCALARS = (str, bytes, int, float, Decimal, date, timedelta, enum.Enum, os.PathLike)
-_DATA = (*_SCALARS, tuple, list, set, frozenset, dict, BaseModel)
+_DATA = (*_SCALARS, tuple, list, set, frozenset, dict, BaseModel, SimpleNamespace)
 
 
 def condition_of(function: Any) -> list[Any]:
@@ -49,9 +49,18 @@ def behaviour_of(function: Any, seen: set[int] | None = None) -> list[Any]:
             data[name] = [value.pattern, value.flags]
         elif isinstance(value, _DATA) or dataclasses.is_dataclass(value):
             data[name] = [value]
+        elif isinstance(value, type):
+            if constants := _constants_of(value, function):
+                data[name] = [constants]
         elif id(value) not in seen and _belongs_with(value, function, name):
             called.append(behaviour_of(value, seen))
     return [code_of(function.__code__), hash_of(data, times=True), called]
+
+
+def _constants_of(holder: type, reader: Any) -> dict[str, Any]:
+    """Return the data of a class that a function names, such as `Settings.least`."""
+    found = {name: inspect.getattr_static(holder, name, None) for name in _names_in(reader.__code__)}
+    return {name: value for name, value in found.items() if isinstance(value, _DATA)}
 
 
 def _belongs_with(called: Any, caller: Any, name: str) -> bool:

@@ -123,6 +123,8 @@ RULE = "class Rule:\n def __init__(self): self.least = ?\n def __call__(self, it
         "LEAST = ?\nwhen = lambda it: any(sure < LEAST for sure in [it.sure])",
         "def is_low(sure): return sure < ?\nwhen = lambda it: is_low(it.sure)",
         "from functools import partial\nwhen = partial(lambda least, it: it.sure < least, ?)",
+        "class Settings: least = ?\nwhen = lambda it: it.sure < Settings.least",
+        "from types import SimpleNamespace\nS = SimpleNamespace(least=?)\nwhen = lambda it: it.sure < S.least",
         f"{RULE}when = Rule()",
         f"{RULE}when = Rule().__call__",
     ],
