@@ -7,11 +7,13 @@ import enum
 import inspect
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import partial
+from operator import attrgetter, itemgetter, methodcaller
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -39,28 +41,46 @@ def behaviour_of(function: Any, seen: set[int] | None = None) -> list[Any]:
     seen.add(id(function))
     if isinstance(function, partial):
         return [behaviour_of(function.func, seen), hash_of([function.args, function.keywords], times=True)]
+    if isinstance(function, attrgetter | itemgetter | methodcaller):
+        return [repr(function)]
     if not hasattr(function, "__code__"):
         call = type(function).__call__
         return behaviour_of(call, seen) if inspect.isfunction(call) else []
     data = {"defaults": [function.__defaults__, function.__kwdefaults__]}
-    called = []
+    called, names = [], sorted(set(_names_in(function.__code__)))
     for name, value in _variables_of(function):
-        if isinstance(value, re.Pattern):
-            data[name] = [value.pattern, value.flags]
-        elif isinstance(value, _DATA) or dataclasses.is_dataclass(value):
-            data[name] = [value]
-        elif isinstance(value, type):
-            if constants := _constants_of(value, function):
-                data[name] = [constants]
+        if constants := _constants_in(value, names, set()):
+            data[name] = constants
         elif id(value) not in seen and _belongs_with(value, function, name):
             called.append(behaviour_of(value, seen))
     return [code_of(function.__code__), hash_of(data, times=True), called]
 
 
-def _constants_of(holder: type, reader: Any) -> dict[str, Any]:
-    """Return the data of a class that a function names, such as `Settings.least`."""
-    found = {name: inspect.getattr_static(holder, name, None) for name in _names_in(reader.__code__)}
-    return {name: value for name, value in found.items() if isinstance(value, _DATA)}
+def _constants_in(value: Any, names: list[str], holders: set[int]) -> list[Any]:
+    """Return a value if it is data, or else the data that it holds under the given names, such as `config.LEAST`."""
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    whole = [value] if isinstance(value, _DATA) or dataclasses.is_dataclass(value) else []
+    if (whole and not isinstance(value, type)) or id(value) in holders or _is_pythons_own(value):
+        return whole
+    holders.add(id(value))
+    found = {name: _constants_in(_attribute(value, name), names, holders) for name in names}
+    held = {name: constants for name, constants in found.items() if constants}
+    return [*whole, held] if held else whole
+
+
+def _is_pythons_own(value: Any) -> bool:
+    """What a module, class or object of the standard library holds is the state of a process, such as `sys.argv`."""
+    module = (
+        value.__name__ if inspect.ismodule(value) else (value if inspect.isclass(value) else type(value)).__module__
+    )
+    return str(module).partition(".")[0] in sys.stdlib_module_names
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    """Read an attribute without running a property, which might make a request."""
+    value = inspect.getattr_static(holder, name, None)
+    return getattr(holder, name, None) if inspect.ismemberdescriptor(value) else value
 
 
 def _belongs_with(called: Any, caller: Any, name: str) -> bool:

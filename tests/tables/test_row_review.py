@@ -1,6 +1,8 @@
 import itertools
 import json
+import sys
 from decimal import Decimal
+from operator import attrgetter
 
 import pytest
 from airflow.sdk.exceptions import TaskAwaitingInput
@@ -113,6 +115,7 @@ def test_equal_prompts_are_reviewed_once_and_the_decision_is_reused(lite):
 
 
 RULE = "class Rule:\n def __init__(self): self.least = ?\n def __call__(self, it): return it.sure < self.least\n"
+MODULE = "from types import ModuleType\nconfig = ModuleType('config')\n"
 
 
 @pytest.mark.parametrize(
@@ -125,13 +128,18 @@ RULE = "class Rule:\n def __init__(self): self.least = ?\n def __call__(self, it
         "from functools import partial\nwhen = partial(lambda least, it: it.sure < least, ?)",
         "class Settings: least = ?\nwhen = lambda it: it.sure < Settings.least",
         "from types import SimpleNamespace\nS = SimpleNamespace(least=?)\nwhen = lambda it: it.sure < S.least",
+        f"{RULE}rule = Rule()\nwhen = lambda it: it.sure < rule.least",
+        f"{MODULE}config.LEAST = ?\nwhen = lambda it: it.sure < config.LEAST",
+        f"{MODULE}{RULE}config.rule = Rule()\nconfig.config = config\nwhen = lambda it: it.sure < config.rule.least",
+        "import attrs\n@attrs.define\nclass S: least: float\ns = S(?)\nwhen = lambda it: it.sure < s.least",
+        "import dataclasses\n@dataclasses.dataclass\nclass S: least = ?\nwhen = lambda it: it.sure < S.least",
         f"{RULE}when = Rule()",
         f"{RULE}when = Rule().__call__",
     ],
 )
 def test_a_result_that_passed_unreviewed_is_not_reused_under_a_stricter_condition(lite, source):
     def questions(least):
-        exec(source.replace("?", least), names := {})
+        exec(source.replace("?", least), names := {"__name__": "a_dag"})
         return len(
             run_task(
                 task(reuse=True, review_when=names["when"]), model(), answers=[approve()] * (least > "0.9")
@@ -140,6 +148,20 @@ def test_a_result_that_passed_unreviewed_is_not_reused_under_a_stricter_conditio
 
     notes(lite, ["a"])
     assert [questions("0.5"), questions("0.95")] == [0, 1]
+
+
+def test_a_condition_that_gets_another_field_reviews_again(lite):
+    notes(lite, ["a"])
+    assert run_task(task(reuse=True, review_when=attrgetter("sure.imag")), model()).questions == []
+    assert len(run_task(task(reuse=True, review_when=attrgetter("sure")), model(), answers=[approve()]).questions) == 1
+
+
+def test_what_python_says_of_the_process_is_no_constant(lite, monkeypatch):
+    notes(lite, ["a"])
+    same = task(reuse=True, review_when=lambda label: not sys.argv)
+    run_task(same, model())
+    monkeypatch.setattr(sys, "argv", ["another", "run"])
+    assert run_task(same, model()).output["reused"] == 1
 
 
 def test_a_rejection_holds_for_equal_prompts_in_that_run_only(lite):
