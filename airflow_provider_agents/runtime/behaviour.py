@@ -21,6 +21,7 @@ from pydantic import BaseModel
 
 from airflow_provider_agents.runtime.hashing import code_of, hash_of
 
+_MOST_DOTS = 10
 _SCALARS = (str, bytes, int, float, Decimal, date, timedelta, enum.Enum, os.PathLike)
 _DATA = (*_SCALARS, tuple, list, set, frozenset, dict, BaseModel, SimpleNamespace)
 
@@ -56,15 +57,15 @@ def behaviour_of(function: Any, seen: set[int] | None = None) -> list[Any]:
     return [code_of(function.__code__), hash_of(data, times=True), called]
 
 
-def _constants_in(value: Any, names: list[str], holders: set[int]) -> list[Any]:
+def _constants_in(value: Any, names: list[str], holders: set[int], depth: int = 0) -> list[Any]:
     """Return a value if it is data, or else the data that it holds under the given names, such as `config.LEAST`."""
     if isinstance(value, re.Pattern):
         return [value.pattern, value.flags]
     whole = [value] if isinstance(value, _DATA) or dataclasses.is_dataclass(value) else []
-    if (whole and not isinstance(value, type)) or id(value) in holders or _is_pythons_own(value):
+    if (whole and not isinstance(value, type)) or id(value) in holders or depth > _MOST_DOTS or _is_pythons_own(value):
         return whole
     holders.add(id(value))
-    found = {name: _constants_in(_attribute(value, name), names, holders) for name in names}
+    found = {name: _constants_in(_attribute(value, name), names, holders, depth + 1) for name in names}
     held = {name: constants for name, constants in found.items() if constants}
     return [*whole, held] if held else whole
 

@@ -115,6 +115,16 @@ def test_a_value_keeps_its_fields_when_its_key_is_renamed():
     assert (account.cents, account.token.get_secret_value()) == (300, "of a")
 
 
+class Due(BaseModel):
+    day: date = Field(serialization_alias="dueDate")
+
+
+def test_a_value_under_a_new_key_is_written_as_the_others_are_shown():
+    added = edit({"a": {"dueDate": "2026-01-31"}, "b": {"dueDate": "2026-02-28"}})
+    run = reviewed(added, output_type=dict[str, Due], written={"a": {"day": "2026-01-31"}})
+    assert run.output["b"].day == date(2026, 2, 28)
+
+
 def test_secrets_that_look_alike_stay_apart_and_asterisks_never_become_one():
     hidden = str(SecretStr("a"))
     answers = edit([hidden, hidden, hidden]), edit([hidden, hidden, "c"])

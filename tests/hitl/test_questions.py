@@ -141,11 +141,18 @@ def test_an_answer_racing_the_timeout_gives_one_recorded_decision(late, decision
     assert [answer["decision"] for answer in answers_in(instance)] == [decision]
 
 
-def test_a_timeout_never_approves_a_tool():
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"error": "The response timeout has passed.", "error_type": "timeout"},
+        {"timedout": True, "chosen_options": ["Approve"], "params_input": {}, "responded_by_user": None},
+    ],
+)
+def test_a_timeout_never_approves_a_tool(event):
     bank = Bank()
     work = agent(toolsets=[bank.tools(requires_approval=True)], hitl_timeout=timedelta(hours=1))
     waits(instance := Instance(work, ScriptedModel(call("pay", to="a"), "done")))
-    instance.event = {"error": "The response timeout has passed.", "error_type": "timeout"}
+    instance.event = event
     with pytest.raises(AirflowFailException, match="within hitl_timeout"):
         instance.attempt(resumed=True)
     assert bank.paid == []

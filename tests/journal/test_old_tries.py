@@ -3,6 +3,7 @@
 import contextvars
 import json
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 from airflow.providers.agents import AgentTableOperator, JournalError, unsafe_to_repeat
@@ -12,6 +13,19 @@ from airflow_provider_agents.storage import StagedFiles
 from airflow_provider_agents.testing import ScriptedModel, call
 from airflow_provider_agents.testing.task import Instance, MemoryStore
 from tests.support.agents import Bank, agent, clear, killed_after, retry, sandbox
+
+
+def test_a_step_reads_nothing_where_airflow_itself_stops_an_old_try(monkeypatch):
+    monkeypatch.setattr("airflow_provider_agents.journal.store._TRUSTED_SECONDS", 3600)
+
+    def reads(steps):
+        store = MemoryStore()
+        store.get = Mock(wraps=store.get)
+        model = ScriptedModel(*(call("pay", to=str(n)) for n in range(steps)), "done")
+        Instance(agent(durable=True, toolsets=[Bank().tools()]), model, store).attempt()
+        return store.get.call_count
+
+    assert reads(10) == reads(1)
 
 
 def overtaken(task, *old_replies, new_replies, store=None):

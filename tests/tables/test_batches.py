@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
-from pydantic_ai import FunctionToolset, UsageLimitExceeded
+from pydantic_ai import FunctionToolset, ModelHTTPError, UsageLimitExceeded
 
 from airflow_provider_agents.journal.entries import seal, unseal
 from airflow_provider_agents.tables.batches.records import Records
@@ -127,6 +127,23 @@ def test_after_a_lost_reply_a_batch_is_found_again_or_known_to_be_missing(server
     faults = iter([500])
     server.on = lambda now: next(faults, None) if now == moment else None
     assert (run_task(batched()).tries, server.sizes, results(lite)) == (1, [3, 3], ["a:None", "é:None", "c:None"])
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_a_lost_batch_does_not_wait_for_anothers_of_a_different_size(server, lite, provider):
+    body = {"input": [{"role": "user", "content": "x"}], "model": "m"}
+    server.make(provider, "pydantic-ai-batch", [("other", body | {"messages": body["input"]})])
+    faults = iter([500])
+    server.on, server.holds = lambda now: next(faults, None) if now == "before" else None, True
+    deferred(deferred(deferred(Instance(batched())), resumed=True), resumed=True)
+    assert server.sizes == [1, 3]
+
+
+def test_a_batch_that_the_provider_refuses_fails_the_try_at_once(server, lite):
+    server.on = lambda now: 400 if now == "before" else None
+    with pytest.raises(ModelHTTPError, match="400"):
+        Instance(batched()).attempt()
+    assert server.sizes == []
 
 
 def test_where_the_provider_cannot_tell_the_task_says_so_and_a_clear_sends_again(server, lite):

@@ -135,6 +135,17 @@ def test_parquet_holds_each_value_exactly_or_that_is_its_rows_error(table, tmp_p
         assert (row["count"], f"refused the result: {name} " in row["row_error"]) == (None, True)
 
 
+def test_one_column_of_times_may_have_a_zone_and_another_none(table, tmp_path):
+    class Flight(BaseModel):
+        booked: datetime
+        departs: datetime
+
+    model = ScriptedModel({"booked": "2026-01-01T10:30:00+05:30", "departs": "2026-02-01T09:00:00"})
+    run_task(table({"a.csv": "id,body\n1,a"}, output_path=f"{tmp_path}/o.parquet", output_type=Flight), model)
+    (row,) = pq.read_table(tmp_path / "o.parquet").to_pylist()
+    assert (row["booked"], row["departs"]) == (datetime(2026, 1, 1, 5, tzinfo=UTC), datetime(2026, 2, 1, 9))
+
+
 def test_a_decimal_column_that_is_null_in_every_row_is_still_a_decimal(table, tmp_path):
     class Offer(BaseModel):
         price: Decimal | None

@@ -102,10 +102,18 @@ def validated_by(source):
     return {"output_type": Annotated[str, AfterValidator(names["check"])]}
 
 
+def wrapping(source):
+    """The validator is a closure of this file, as a decorator makes one, around a function of another."""
+    exec(source, names := {})
+    check = names["check"]
+    return {"output_type": Annotated[str, AfterValidator(lambda text: check(text))]}
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [
         (closing_over({"EUR": 1.1}), closing_over({"EUR": 1.2})),
+        tuple(wrapping(f"check = lambda text: text + '{end}'") for end in "ab"),
         *(
             (validated_by(source.replace("?", "a")), validated_by(source.replace("?", "b")))
             for source in (
@@ -138,6 +146,13 @@ def validated_by(source):
 )
 def test_an_edit_asks_again_and_its_undoing_does_not(lite, before, after):
     assert [asked(**before), asked(**after), asked(**after), asked(**before)] == [2, 2, 0, 0]
+
+
+@pytest.mark.parametrize("link", ["[chain]", "Link(chain)"])
+def test_a_constant_may_be_nested_to_any_depth(lite, link):
+    source = "__name__ = 'a_dag'\nclass Link:\n def __init__(self, rest): self.rest = rest\nchain = 1\n"
+    source += f"for _ in range(5000): chain = {link}\ncheck = lambda text: text or chain.rest"
+    assert [asked(**validated_by(source)), asked(**validated_by(source))] == [2, 0]
 
 
 def test_another_model_asks_again(lite):

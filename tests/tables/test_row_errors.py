@@ -133,6 +133,14 @@ def test_max_error_rate_is_the_largest_share_that_stands(labelled):
     assert results() == {"new": 3, None: 1}
 
 
+def test_rows_that_had_a_result_and_now_fail_do_count(new_db):
+    lite = notes(new_db("sqlite"), ["a", "b"])
+    run_task(recording(), ScriptedModel("old"))
+    with pytest.raises(Exception, match="The last was row"):
+        run_task(recording(), failing(http(400), when=lambda prompt: True))
+    assert lite("SELECT result, row_error FROM labels") == [("old", None)] * 2
+
+
 def test_rows_that_already_had_an_error_do_not_count(db):
     notes(db, ["bad", "bad", "a"])
     run_task(recording(), model := failing(http(400)))

@@ -279,6 +279,7 @@ def nested(depth, width):
         (lambda: {"toolsets": [nested(50, 2)]}, "more than 10000 parts"),
         (lambda: {"toolsets": [sandbox(), sandbox()]}, r"named 'run_command', in toolsets\[0\] and toolsets\[1\]"),
         (lambda: {"toolsets": [Bank().tools()], "agent_params": {"tools": [Bank().pay]}}, "two tools are named 'pay'"),
+        (lambda: {"toolsets": [Bank().tools()], "capabilities": [Toolset(Bank().tools())]}, "two tools are named"),
         (lambda: {"toolsets": sandbox()}, "toolsets must be a list"),
         (lambda: {"durable": "False"}, "durable must be True or False"),
         (lambda: {"on_divergence": "skip"}, '"rerun" or "fail"'),
