@@ -134,11 +134,11 @@ def test_max_error_rate_is_the_largest_share_that_stands(labelled):
 
 
 def test_rows_that_had_a_result_and_now_fail_do_count(new_db):
-    lite = notes(new_db("sqlite"), ["a", "b"])
-    run_task(recording(), ScriptedModel("old"))
-    with pytest.raises(Exception, match="The last was row"):
+    lite = notes(new_db("sqlite"), ["a", "b", "bad"])
+    run_task(recording(), failing(http(400)))
+    with pytest.raises(RuntimeError, match="The 2 rows all failed"):
         run_task(recording(), failing(http(400), when=lambda prompt: True))
-    assert lite("SELECT result, row_error FROM labels") == [("old", None)] * 2
+    assert lite("SELECT result FROM labels ORDER BY id") == [("new",), ("new",), (None,)]
 
 
 def test_rows_that_already_had_an_error_do_not_count(db):
