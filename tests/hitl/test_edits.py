@@ -125,6 +125,11 @@ def test_a_value_under_a_new_key_is_written_as_the_others_are_shown():
     assert run.output["b"].day == date(2026, 2, 28)
 
 
+def test_the_form_has_the_fields_by_the_names_that_are_shown():
+    (question,) = reviewed(approve(), output_type=Due, written={"day": "2026-01-31"}).questions
+    assert {name: it["format"] for name, it in question.form["schema"]["properties"].items()} == {"dueDate": "date"}
+
+
 def test_secrets_that_look_alike_stay_apart_and_asterisks_never_become_one():
     hidden = str(SecretStr("a"))
     answers = edit([hidden, hidden, hidden]), edit([hidden, hidden, "c"])
