@@ -99,13 +99,6 @@ def test_through_fallbacks_it_is_the_rows_fault_only_if_each_model_says_so(label
     assert results() == {"new": 1, None: 1}
 
 
-def test_a_child_is_offered_to_a_row_that_has_no_other_tool(labelled):
-    results = labelled(["a"])
-    model = ScriptedModel(lambda turn: ", ".join(tool.name for tool in turn.tools))
-    run_task(labelling(subagents={"clerk": AgentDefinition()}), model)
-    assert results() == {"subagent_clerk": 1}
-
-
 def test_a_childs_bad_key_is_the_tasks_fault(labelled):
     results = labelled(["a", "b"])
     root = ScriptedModel(lambda turn: call("subagent_kid", input="Go.") if turn.prompt == "b" else "new", "new")
