@@ -15,6 +15,9 @@ for name in [name for name in os.environ if name.startswith(VENDORS)]:
 os.environ.update(AIRFLOW_HOME=HOME, AIRFLOW__CORE__LOAD_EXAMPLES="False", PYDANTIC_AI_NO_VERSION_CHECK="1")
 os.environ.update(MODAL_SERVER_URL="http://127.0.0.1:9", MODAL_CONFIG_PATH=f"{HOME}/modal.toml")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
+if not {"AGENTS_TEST_LLM", "AGENTS_TEST_MODAL", "AGENTS_TEST_SBX"} & os.environ.keys():
+    os.environ.pop("SSL_CERT_FILE", None)  # Each HTTP client would read all its certificates, and none needs one.
+    os.environ["SSL_CERT_DIR"] = HOME
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402

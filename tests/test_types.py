@@ -41,7 +41,7 @@ def test_mypy_finds_each_misspelt_argument_and_nothing_else(tmp_path):
     wrong = [f"{call}, {mistake})" for call in CALLS for mistake in ("durabel=True", "retries='2'")]
     wrong += ["ScriptedModel(input_token=1)"]
     (tmp_path / "dag.py").write_text("\n".join(lines + wrong))
-    argv = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "dag.py"]
+    argv = [sys.executable, "-m", "mypy", tmp_path / "dag.py"]  # With no other options, it shares the lint's cache.
     found = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, check=False).stdout
     flagged = {int(number) for number in re.findall(r"dag\.py:(\d+): error", found)}
     assert flagged == set(range(len(lines) + 1, len(lines + wrong) + 1)), found

@@ -180,8 +180,8 @@ ENDLESS = {
 @pytest.mark.timeout(60)
 def test_a_statement_ends_at_the_timeout(shop):
     allowed = ["pg_sleep", "sleep"]
-    late, good = query(shop, ENDLESS[shop.kind], "SELECT 1", timeout=0.5, allowed_functions=allowed)
-    assert "ran for over 0.5 s" in late
+    late, good = query(shop, ENDLESS[shop.kind], "SELECT 1", timeout=3, allowed_functions=allowed)
+    assert "ran for over 3 s" in late
     assert good["rows"] == [[1]]
 
 

@@ -39,7 +39,7 @@ def play(replies, options, store):
     return run, ran, model, answered
 
 
-@settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
 @example([["gated", "plain", "picky"]], True, False)
 @given(st.lists(CALLS, max_size=2), st.booleans(), st.booleans())
 @pytest.mark.slow

@@ -10,6 +10,8 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
+from typing import Any
 
 # None of this provider's, so that each command must import what it needs of that.
 MODULES = (
@@ -18,6 +20,7 @@ MODULES = (
     "airflow.api_fastapi.execution_api.routes",
     "airflow.sdk.execution_time.task_runner",
     "alembic.config",
+    "anyio._backends._asyncio",
     "genai_prices.data",
     "openai.resources.chat",
     "pydantic_ai.models.openai",
@@ -34,6 +37,18 @@ def drop_old_api_versions():
     versions.bundle = VersionBundle(HeadVersion(), newest, api_version_var=whole.api_version_var)
     router = routes.execution_api_router
     router.routes[:] = [route for route in router.routes if "_CADWYN_DELETED_ROUTE" not in route.tags]
+
+
+def prepare_for_tasks():
+    """Do once what takes longer than most tasks do: import what Dag files name, and build pydantic-ai's schemas."""
+    from pydantic_ai import ModelResponse, TextPart
+    from pydantic_ai.durable_exec import JSON_CODEC
+    from pydantic_ai.durable_exec._capability_operation import capability_operation_result_type
+
+    importlib.import_module("airflow.providers.agents")
+    JSON_CODEC.dump(ModelResponse, ModelResponse([TextPart("")]))
+    with suppress(ValueError):
+        JSON_CODEC.load(capability_operation_result_type(dict[str, Any]), None)
 
 
 def next_request(listener):
@@ -63,6 +78,8 @@ def main():
     for name in MODULES:
         importlib.import_module(name)
     drop_old_api_versions()
+    sys.modules["airflow.models"].import_all_models()
+    sys.modules["sqlalchemy.orm"].configure_mappers()
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     gc.enable()
@@ -75,6 +92,8 @@ def main():
     os.environ.clear()
     os.environ.update(request["env"])
     sys.argv = request["argv"]
+    if sys.argv[1] == "scheduler":
+        prepare_for_tasks()
     sys.modules["airflow.__main__"].main()
 
 

@@ -32,6 +32,8 @@ class TestContract(testing.SandboxBackendSuite):
     def spec(self):
         return OPEN
 
+    test_large_file_round_trip = None  # It takes minutes, in code that is all the harness's.
+
 
 class Refusing(AbstractCapability):
     def get_workspace(self, ctx, *, ref):

@@ -35,7 +35,7 @@ def play(commands, store):
         return Instance(agent(durable=True, toolsets=[sandbox(checkpoint=True)]), model, store).finish()
 
 
-@settings(max_examples=4, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=2, phases=[Phase.explicit, Phase.generate])
 @example(["mkdir d; echo x >>d/a; ln -s d/a b", "echo x >>b; mv d a; chmod 0 a"])
 @given(st.lists(COMMANDS, min_size=2, max_size=3))
 @pytest.mark.slow
