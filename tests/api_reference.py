@@ -123,8 +123,10 @@ def entry(name, value):
     inherited = (definition(base) for base in getattr(value, "__bases__", ()) if base.__name__ == "_StandIn")
     lines = (line for it in (node, *inherited) for line in members(it, module))
     listed = "\n".join(lines) if name in WITH_MEMBERS else ""
-    parts = [f"### {name}", signature(name, node, module), text.strip(), arguments, listed]
-    return "\n\n".join(filter(None, parts))
+    call, text = signature(name, node, module), text.strip().replace("\n\n", "\n")
+    if not (arguments or listed):
+        return f"- {call or f'`{name}`'}: {text}".replace("\n", "\n  ")
+    return "\n\n".join(filter(None, [f"### {name}", call, text, arguments, listed]))
 
 
 def alias_entry(name):
@@ -132,7 +134,7 @@ def alias_entry(name):
     module = importlib.import_module(f"airflow_provider_agents.{airflow_provider_agents._MODULES[name]}")
     pairs = itertools.pairwise(ast.parse(inspect.getsource(module)).body)
     text = next(after for node, after in pairs if isinstance(node, ast.AnnAssign) and node.target.id == name)
-    return f"### {name}\n\n{text.value.value.strip()}"
+    return f"- `{name}`: {text.value.value.strip()}".replace("\n\n", "\n  ")
 
 
 def page():
@@ -143,8 +145,11 @@ def page():
             entries["Tasks"].append(alias_entry(name))
             continue
         entries[sections[value.__module__.split(".")[1]]].append(entry(name, value))
-    parts = [part for title, listed in entries.items() for part in (f"## {title}", *listed)]
-    return "\n\n".join([INTRODUCTION, *parts]) + "\n"
+    parts = [INTRODUCTION]
+    for title, listed in entries.items():  # The names with no arguments to describe come first, in one list.
+        short = "\n".join(it for it in listed if it.startswith("-"))
+        parts += filter(None, [f"## {title}", short, *(it for it in listed if it.startswith("#"))])
+    return "\n\n".join(parts) + "\n"
 
 
 if __name__ == "__main__":

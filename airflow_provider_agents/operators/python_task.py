@@ -1,4 +1,7 @@
-"""The journal of a Python task whose agents have `AirflowDurability`, and each run's part of it."""
+"""The journal of a Python task whose agents have `AirflowDurability`, and each run's part of it.
+
+A run's scope is named by what the run was given, since its turn could differ among runs at the same time.
+"""
 
 from __future__ import annotations
 

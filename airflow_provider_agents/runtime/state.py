@@ -1,4 +1,7 @@
-"""The state of the agent run that is under way, for the code that pydantic-ai calls back."""
+"""The state of the agent run that is under way, for the code that pydantic-ai calls back.
+
+It is in a context variable, since some of pydantic-ai's durable operations get no run context.
+"""
 
 from __future__ import annotations
 

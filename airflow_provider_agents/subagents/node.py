@@ -1,4 +1,8 @@
-"""One running agent of a team, and how it calls its children."""
+"""One running agent of a team, and how it calls its children.
+
+A call opens a scope, in which the child's own steps are recorded. Only how the call ended is an entry, so that a
+timeout replays as a timeout. A success is replayed step by step, so that an edit of the child is seen.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What a row's log says of its packs. The steps of a pack's rows are written in one go with its reply."""
+"""What a row's log says of its packs. The steps of a pack's rows are written in one go with its reply.
+
+Each row gets the reply that it would have had alone, so validation, review, reuse and recordings know only rows.
+"""
 
 from __future__ import annotations
 
