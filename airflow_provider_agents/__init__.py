@@ -7,7 +7,7 @@ import from `airflow.providers.agents`, which the Dag processor loads once for a
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _MODULES = {
     "A2ASubagent": "hooks.a2a",
