@@ -11,6 +11,7 @@ from airflow_provider_agents.tables.outcome import Outcome
 from airflow_provider_agents.tables.packing.packer import Packer
 from airflow_provider_agents.tables.plan import SharedFailures
 from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.row_log import RowLog
 from airflow_provider_agents.tables.row_runner import RowRunner
 from airflow_provider_agents.tables.shapes.parts import RowInParts
 from airflow_provider_agents.tables.spec import TableSpec
@@ -42,7 +43,7 @@ class Executor:
         if outcome is None and row.parts:
             await self._deliver(await RowInParts(row, self._table, self._agent, self._journal).run())
         elif outcome is None and self._packer:
-            await self._packer.add(row, self._journal.log_for(row))
+            await self._packer.add(row, RowLog(self._journal, row))
         else:
             await self._deliver(outcome or await self._agent.run(row))
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -16,7 +16,7 @@ from airflow_provider_agents.journal import billing
 from airflow_provider_agents.journal.archive import ArchivedState
 from airflow_provider_agents.journal.entries import FAILURE, FORMAT, INPUTS, Entry, Usage, dumps, seal
 from airflow_provider_agents.journal.journal import Journal
-from airflow_provider_agents.journal.log import MAX_STEP_BYTES, LogContext, StepIndex, StepLog
+from airflow_provider_agents.journal.log import MAX_STEP_BYTES, LogContext, StepIndex
 from airflow_provider_agents.journal.store import StateStore
 from airflow_provider_agents.storage.spool import Spool, SpooledIndex
 from airflow_provider_agents.tables.batching import Batcher
@@ -24,7 +24,6 @@ from airflow_provider_agents.tables.ledger import Progress
 from airflow_provider_agents.tables.outcome import INFERRED_BY, Outcome
 from airflow_provider_agents.tables.row import ROW_WORDS, Row
 from airflow_provider_agents.tables.row_index import RowIndexBuilder, index_key
-from airflow_provider_agents.validation.rules import writes_refused
 from airflow_provider_agents.values.data import digest, size_of
 
 HELD = "held"
@@ -140,9 +139,6 @@ class TableJournal(Journal):
     def usage_by_agent(self) -> dict[str, Usage]:
         return dict(self._usage or self.head.carried)
 
-    def log_for(self, row: Row) -> RowLog:
-        return RowLog(self, row)
-
     def note_replayed_row(self, row: Row) -> None:
         """Count what a retry has saved. After a wait, replay is only how the same try goes on."""
         paid = () if self.attempt.resumed else (step.get("usage") for step in self.rows.newest_first(row))
@@ -198,7 +194,7 @@ class TableJournal(Journal):
         return entry.data
 
     def note_stop(self, entry: Entry, message: str) -> None:
-        self._stops[_step_id(entry)] = message
+        self._stops[step_id(entry)] = message
 
     def report_stopped_rows(self) -> RunStopped | None:
         """Return one error for all the rows that wait for a person. Clearing the task waives these, and no others."""
@@ -316,48 +312,6 @@ class TableJournal(Journal):
         head.index_records = count
 
 
-class RowLog(StepLog):
-    """The steps of one row, written through the table's journal. A fault in it stops this row alone."""
-
-    def __init__(self, table: TableJournal, row: Row) -> None:
-        super().__init__(table.head, table.context, table.inherited)
-        self._table = table
-        self._path = row.path
-        self._label = table.mask(row.label)
-        for step in reversed(list(table.rows.newest_first(row))):
-            if not is_inferred(step):  # No run replays it.
-                self._remember(Entry.model_validate(step))
-        self.steps.remove([(entry.scope, entry.step) for entry in self.active() if not self.may_replay(entry)])
-
-    def may_replay(self, entry: Entry) -> bool:
-        return super().may_replay(entry) and not (entry.kind == "intent" and self.is_waived(entry))
-
-    def is_waived(self, entry: Entry) -> bool:
-        return _step_id(entry) in self.head.waived_rows
-
-    def stop_at(self, entry: Entry, message: str) -> NoReturn:
-        self._table.note_stop(entry, message := f"Row {self._label}: {message}")
-        self.fail(RunStopped(message))
-
-    @property
-    def can_be_replayed(self) -> bool:
-        """Whether the row could run again in this process, and repeat no step."""
-        return not any(entry.has_placeholders for entry in self.active())
-
-    async def require_current(self) -> None:
-        await self._table.require_current()
-
-    async def _write(self, entry: Entry, verify: bool) -> None:
-        if entry.kind == "intent" and self._table.refuses_writes:
-            self.fail(writes_refused(entry.label, self._table.refuses_writes))
-        entry.scope = entry.scope or self._path
-        entry.row = self._label
-        await self._store(entry, verify)
-
-    async def _store(self, entry: Entry, verify: bool) -> None:
-        await self._table.add_row_step(entry, verify)
-
-
 def results_in(reused: Entry) -> Iterator[dict[str, Any]]:
     """Yield the `result` steps that such an entry stands for."""
     shared = reused.model_dump(include={"index", "try_number"}) | {"kind": "result", "step": "result", "label": ""}
@@ -382,5 +336,5 @@ def is_inferred(step: dict[str, Any]) -> bool:
     return step["kind"] == "result" and bool((step.get("data") or {}).get("model", "").startswith(INFERRED_BY))
 
 
-def _step_id(entry: Entry) -> str:
+def step_id(entry: Entry) -> str:
     return digest(entry.index, entry.scope, entry.step)

@@ -38,12 +38,13 @@ from airflow_provider_agents.storage.cache import DECISIONS
 from airflow_provider_agents.subagents.plan_schema import Live
 from airflow_provider_agents.tables.decisions import DECIDED
 from airflow_provider_agents.tables.direct import DirectRunner, FirstRequest, UnusualReply, is_plain
-from airflow_provider_agents.tables.journal import RowLog, TableJournal, is_inferred
+from airflow_provider_agents.tables.journal import TableJournal, is_inferred
 from airflow_provider_agents.tables.outcome import Outcome, State
 from airflow_provider_agents.tables.packing.steps import price_of
 from airflow_provider_agents.tables.progress import RowWarnings
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.tables.row_index import REJECTED
+from airflow_provider_agents.tables.row_log import RowLog
 from airflow_provider_agents.validation import rules
 from airflow_provider_agents.values.data import digest
 from airflow_provider_agents.values.quotes import Quotable, quoting
@@ -216,7 +217,7 @@ class RowRunner:
         :param may_ask: If false, the row has its first reply, and it is the row's error if that is not enough.
         :param texts: What it may quote, if that is more than its own text.
         """
-        log = log or self._journal.log_for(row)
+        log = log or RowLog(self._journal, row)
         logger = StepLogger(self._warnings.of_row(row.label), self._logger.redact)
         outcome = Outcome(row)
         set_aside = len(log.steps.invalidated)
@@ -376,7 +377,7 @@ class RowRunner:
     async def _probe(self, row: Row) -> FirstRequest | None:
         """Run a copy of the row that seems to have a result already, which ends it at its first request."""
         copy = Row({"the first request of": row.label, "": ""})
-        log = self._journal.log_for(copy)
+        log = RowLog(self._journal, copy)
         log.steps.add(Entry(kind="result", step="result", label="", scope=copy.path, data={}))
         runner = self._runner(copy, log, StepLogger(self._logger.quiet(), self._logger.redact))
         seen: list[Any] = []

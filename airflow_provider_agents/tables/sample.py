@@ -17,12 +17,13 @@ from airflow_provider_agents.models.pace import Pace
 from airflow_provider_agents.models.prices import batch_share
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.tables.batching import all_of
-from airflow_provider_agents.tables.journal import RowLog, TableJournal, log_path
+from airflow_provider_agents.tables.journal import TableJournal, log_path
 from airflow_provider_agents.tables.ledger import Ledger, Progress
 from airflow_provider_agents.tables.outcome import Outcome, State
 from airflow_provider_agents.tables.packing.packer import Packer
 from airflow_provider_agents.tables.packing.steps import is_packed, paid_for
 from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.row_log import RowLog
 from airflow_provider_agents.tables.row_runner import RowRunner
 from airflow_provider_agents.tables.shapes.parts import RowInParts
 from airflow_provider_agents.tables.sheet.builder import SheetBuilder
@@ -108,7 +109,7 @@ class Sampler:
         return positions
 
     async def _try(self, row: Row) -> _Trial:
-        logs = [] if row.parts else [self._journal.log_for(row)]
+        logs = [] if row.parts else [RowLog(self._journal, row)]
         async with self._running:
             began = time.monotonic()
             if row.parts:
@@ -120,7 +121,7 @@ class Sampler:
     async def _try_packed(self, packer: Packer, rows: list[Row]) -> list[_Trial]:
         long_ones = await all_of(self._try(row) for row in rows if row.parts)
         rows = [row for row in rows if not row.parts]
-        logs = list(map(self._journal.log_for, rows))
+        logs = [RowLog(self._journal, row) for row in rows]
         began = time.monotonic()
         await all_of(map(packer.add, rows, logs))
         await packer.flush()

@@ -11,13 +11,14 @@ from airflow_provider_agents.errors import Queued
 from airflow_provider_agents.models.causes import is_about_the_input
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.tables.batching import all_of
-from airflow_provider_agents.tables.journal import RowLog, TableJournal
+from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.ledger import Ledger
 from airflow_provider_agents.tables.outcome import Outcome, State
 from airflow_provider_agents.tables.packing.request import Member, PackAsker
 from airflow_provider_agents.tables.packing.sizes import PackSizes
 from airflow_provider_agents.tables.packing.steps import Standing, is_packed, price_of
 from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.row_log import RowLog
 from airflow_provider_agents.tables.row_runner import RowRunner
 
 _FULL = 1 + 1e-9

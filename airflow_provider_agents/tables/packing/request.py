@@ -17,10 +17,11 @@ from airflow_provider_agents.journal.fingerprint import prompt_digest
 from airflow_provider_agents.journal.replies import fill_reply, with_price
 from airflow_provider_agents.models.causes import is_about_the_input
 from airflow_provider_agents.models.replies import require_whole
-from airflow_provider_agents.tables.journal import RowLog, TableJournal
+from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.packing.form import PackForm, row_ids
 from airflow_provider_agents.tables.packing.steps import QUEUED, SET_BACK, SHARE, PackLog, Standing, shares_of
 from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.row_log import RowLog
 from airflow_provider_agents.tables.row_runner import RowRunner
 from airflow_provider_agents.values.data import clip
 

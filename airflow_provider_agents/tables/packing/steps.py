@@ -11,8 +11,9 @@ from typing import Any
 from pydantic_ai import ModelResponse
 
 from airflow_provider_agents.journal.entries import Entry, Usage
-from airflow_provider_agents.tables.journal import RowLog, TableJournal
+from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.row_log import RowLog
 
 QUEUED = "queued"
 SET_BACK = "unanswered:pack"

@@ -16,9 +16,10 @@ from airflow_provider_agents.errors import InputError, summarize_error
 from airflow_provider_agents.journal.entries import Entry, Usage
 from airflow_provider_agents.models.estimates import BYTES_PER_TOKEN
 from airflow_provider_agents.tables.batching import all_of
-from airflow_provider_agents.tables.journal import RowLog, TableJournal
+from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.outcome import Outcome, State
 from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.row_log import RowLog
 from airflow_provider_agents.tables.row_runner import RowRunner
 from airflow_provider_agents.tables.shapes.cutting import rank_of, runs
 from airflow_provider_agents.tables.spec import TableSpec
@@ -63,7 +64,7 @@ class RowInParts:
     async def run(self) -> Outcome:
         row = self._row
         if not self._journal.rows.has_begun(row):
-            await self._journal.log_for(row).append(
+            await RowLog(self._journal, row).append(
                 Entry(kind="operation", step=PARTS, label=f"{len(row.parts)} parts")
             )
         try:
@@ -93,7 +94,7 @@ class RowInParts:
         async def work() -> None:
             while not (unfinished and unfinished[0].raised) and (prompt := next(new, None)) is not None:
                 part = self._row.asking(prompt)
-                self._on_log(log := self._journal.log_for(part))
+                self._on_log(log := RowLog(self._journal, part))
                 outcome = self._asked[prompt] = await self._agent.run(part, log, texts=self._quotable)
                 outcome.replies = outcome.replies[-1:]
                 if outcome.raised or outcome.state is State.QUEUED:
