@@ -52,7 +52,7 @@ lint: $(READY)
 
 # The peer is compiled when it is installed. An editable install is not.
 bench: $(READY) .local/wheels/.ready .venv-ours/.ready .venv-peer/.ready .venv-fenic/.ready .venv-docetl/.ready .venv-bargain/.ready bubblewrap
-	@scripts/need zstd
+	@scripts/need zstd postgresql redis-server
 	$(VENV)/bin/python -m compileall -q airflow_provider_agents alias
 	$(VENV)/bin/python -m tests.benchmarks $(ARGS)
 

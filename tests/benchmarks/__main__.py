@@ -27,6 +27,8 @@ PARTS = (
     "table_savings",
     "table_shapes",
     "million",
+    "million_shards",
+    "profile",
     "page",
     "cost",
 )

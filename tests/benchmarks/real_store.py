@@ -20,6 +20,10 @@ def measure(folder):
         for model, name in MODELS.items():
             airflow.run("dags", "test", model, AIRFLOW_CONN_OPENAI=json.dumps(connection), MODEL_URL=server.url)
             parts = ("ours", "bare", "writes")
-            ours, bare, writes = (statistics.median(airflow.facts(f"{model} {part}")) for part in parts)
+            times = [airflow.facts(f"{model} {part}") for part in parts]
+            ratios = [ours / (bare + writes) for ours, bare, writes in zip(*times, strict=True)]
+            ours, bare, writes = map(statistics.median, times)
             detail = f"{ours:.2f} s against {bare:.2f} s; as many bare writes take {writes:.2f} s"
             yield row(f"CPU at 300 durable steps on the real store, {name}", ours / bare, "x", detail=detail)
+            spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
+            yield row("The same, to bare pydantic-ai and those writes", statistics.median(ratios), "x", detail=spread)

@@ -3,6 +3,7 @@
 Each function imports its library, and returns the job to time.
 """
 
+import asyncio
 import json
 import os
 import sqlite3
@@ -31,6 +32,31 @@ def ours(rows):
             return database.execute("SELECT id, result FROM labels").fetchall()
 
     return job
+
+
+def bare(rows):
+    """The least that anything built on pydantic-ai does: its requests, with no agent, cache, journal or table."""
+    from pydantic_ai import ModelRequest
+    from pydantic_ai.direct import model_request
+    from pydantic_ai.models.openai import OpenAIChatModel
+
+    from airflow_provider_agents.garbage import rarer_collections
+
+    async def ask_all():
+        model, left, labels = OpenAIChatModel(MODEL), iter(rows), []
+
+        async def work():
+            for each in left:
+                reply = await model_request(
+                    model, [ModelRequest.user_text_prompt(each["body"], instructions="Label this.")]
+                )
+                labels.append((each["id"], reply.text))
+
+        with rarer_collections():
+            await asyncio.gather(*(work() for _ in range(32)))
+        return labels
+
+    return lambda: asyncio.run(ask_all())
 
 
 def fenic(rows):
@@ -62,7 +88,7 @@ def docetl(rows):
 
 
 if __name__ == "__main__":
-    job = {"ours": ours, "fenic": fenic, "DocETL": docetl}[sys.argv[1]](json.load(sys.stdin))
+    job = {"ours": ours, "bare": bare, "fenic": fenic, "DocETL": docetl}[sys.argv[1]](json.load(sys.stdin))
     started = time.perf_counter()
     labels = job()
     with open("result.json", "w") as file:

@@ -17,6 +17,7 @@ from tests.support.airflow import ROOT
 
 PEERS = {"fenic": ROOT / ".venv-fenic/bin/python", "DocETL": ROOT / ".venv-docetl/bin/python"}
 PYTHONS = {"ours": sys.executable, **PEERS}
+TIMED = {**PYTHONS, "bare": sys.executable}
 NIGHTS = {
     "Requests for 200 rows, of which 100 are distinct": [*range(100)] * 2,
     "The same rows on the next night": [*range(100)] * 2,
@@ -62,7 +63,7 @@ def run(server, who, folder, notes):
     env |= {"PATH": os.environ["PATH"], "HOME": str(folder), "PYTHONPATH": str(ROOT), "PYTHON_DOTENV_DISABLED": "1"}
     rows = json.dumps([{"id": n, "body": f"This is note-{note}."} for n, note in enumerate(notes)])
     server.requests = []
-    argv = [PYTHONS[who], "-P", ROOT / "tests/benchmarks/table_contender.py", who]
+    argv = [TIMED[who], "-P", ROOT / "tests/benchmarks/table_contender.py", who]
     done = subprocess.run(argv, input=rows, cwd=folder, env=env, capture_output=True, text=True, timeout=600)
     assert not done.returncode, done.stderr[-4000:]
     result = json.loads((folder / "result.json").read_text())
@@ -83,12 +84,14 @@ def measure(folder):
         nights = {
             name: {who: run(server, who, folder / who, notes)[0] for who in PYTHONS} for name, notes in NIGHTS.items()
         }
-        rounds = [{who: added_row(server, who, folder / f"{who}{n}") for who in PYTHONS} for n in range(3)]
+        rounds = [{who: added_row(server, who, folder / f"{who}{n}") for who in TIMED} for n in range(5)]
         server.shutdown()
-    times = {who: statistics.median(each[who] for each in rounds) for who in PYTHONS}
+    times = {who: statistics.median(each[who] for each in rounds) for who in TIMED}
     for peer in PEERS:
         for name, counts in nights.items():
             detail = f"{counts['ours'] / counts[peer]:.2f}x" if counts[peer] else ""
             yield row(f"{name}, against {peer}", counts["ours"], "", peer=counts[peer], detail=detail)
         detail = against(times["ours"], times[peer])
         yield row(f"Wall time for each added row, to {peer}", times["ours"] / times[peer], "x", detail=detail)
+    detail = against(times["bare"], times["fenic"])
+    yield row("The same for pydantic-ai's requests alone, to fenic", times["bare"] / times["fenic"], "x", detail=detail)

@@ -23,8 +23,10 @@ SLOTS = 6
 
 
 class Cluster(Airflow):
-    def __init__(self, folder):
-        super().__init__(folder / "server", ROOT / "tests/chaos/dags")
+    def __init__(self, folder, dags=ROOT / "tests/chaos/dags", env=None):
+        """`env` goes over the cluster's own settings and connections."""
+        super().__init__(folder / "server", dags)
+        self.own_env = {"CHAOS_FOLDER": str(folder), **(env or {})}
         self.folder, self.processes, self.turn = folder, {}, threading.RLock()
         self.s3_url = f"http://127.0.0.1:{free_port()}"
         keys = {"aws_access_key_id": "a", "aws_secret_access_key": "b"}
@@ -90,12 +92,18 @@ class Cluster(Airflow):
         self.env |= {f"AIRFLOW_CONN_{name}": json.dumps(value) for name, value in connections.items()}
         self.env |= {"AWS_ENDPOINT_URL": self.s3_url, "AWS_EC2_METADATA_DISABLED": "true", "C_FORCE_ROOT": "1"}
         self.env |= {"CHAOS_URL": self.llm.url, "PYTHONPATH": f"{ROOT}:{ROOT}/tests/chaos/faster"}
+        self.env |= self.own_env
 
-    def sql(self, statement, *parameters, database="warehouse"):
+    @contextmanager
+    def cursor(self, database="warehouse"):
         login = {"host": "127.0.0.1", "port": self.database.port, "user": "postgres", "dbname": database}
         with closing(psycopg2.connect(**login)) as connection:
             connection.autocommit = True
-            (cursor := connection.cursor()).execute(statement, parameters or None)
+            yield connection.cursor()
+
+    def sql(self, statement, *parameters, database="warehouse"):
+        with self.cursor(database) as cursor:
+            cursor.execute(statement, parameters or None)
             return cursor.description and cursor.fetchall()
 
     def answers(self):

@@ -14,7 +14,7 @@ from airflow_provider_agents.garbage import rarer_collections
 from airflow_provider_agents.testing import ScriptedModel, call
 from tests.support.facts import note
 
-STEPS, ROUNDS = 300, int(os.environ.get("ROUNDS", 3))
+STEPS, ROUNDS = 300, int(os.environ.get("ROUNDS", 5))
 LIMITS = UsageLimits(request_limit=None)
 
 
