@@ -18,7 +18,7 @@ export AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION := False
 export PYDANTIC_AI_NO_VERSION_CHECK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui quick test databases kubernetes mutants lint bench chaos shell constraints bubblewrap
+.PHONY: demo ui quick test cluster databases kubernetes mutants lint bench chaos shell constraints bubblewrap
 
 demo: $(AIRFLOW_HOME)/.ready bubblewrap
 	@$(VENV)/bin/python scripts/check-sandbox
@@ -32,7 +32,10 @@ quick: $(READY) bubblewrap
 
 # Four processes even on two cores, since the tests on a real Airflow often wait.
 test: $(READY) .local/wheels/.ready bubblewrap
-	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup $(if $(NEXT),-m airflow) $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup -m 'not cluster and not lint $(if $(NEXT),and airflow)' $(ARGS)
+
+cluster: $(READY) bubblewrap
+	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup -m cluster tests/e2e $(ARGS)
 
 databases: .venv-databases/.ready .local/azurite/.ready .local/pgvector/.ready bubblewrap
 	@scripts/need postgresql mariadb-server
@@ -49,6 +52,7 @@ lint: $(READY)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+	$(VENV)/bin/pytest --quiet -m lint tests/test_types.py
 
 # The peer is compiled when it is installed. An editable install is not.
 bench: $(READY) .local/wheels/.ready .venv-ours/.ready .venv-peer/.ready .venv-fenic/.ready .venv-docetl/.ready .venv-bargain/.ready bubblewrap

@@ -1,4 +1,4 @@
-"""A pytest plugin: `--select` runs the tests that start no server program and are not marked `slow`.
+"""A pytest plugin: `--select` runs the tests that are in no slower tier.
 
 `local` runs all their cases, and `quick` a few of each.
 """
@@ -8,6 +8,7 @@ from collections import defaultdict
 import pytest
 
 QUICK_CASES = 2
+SLOWER = {"slow", "server", "cluster", "lint"}
 
 
 def pytest_addoption(parser):
@@ -33,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
         return
     tests = defaultdict(list)
     for item in items:
-        if not (item.get_closest_marker("slow") or item.get_closest_marker("server")):
+        if SLOWER.isdisjoint(marker.name for marker in item.iter_markers()):
             tests[item.parent, item.originalname].append(item)
     kept = []
     for cases in tests.values():

@@ -34,14 +34,14 @@ def test_the_typed_arguments_are_those_that_the_operators_take():
     assert typed - named(agents.AgentOperator.__init__) - named(BaseOperator.__init__) == set()
 
 
-@pytest.mark.slow
+@pytest.mark.lint
 def test_mypy_finds_each_misspelt_argument_and_nothing_else(tmp_path):
     lines = ["from airflow.providers.agents import *", "from airflow.providers.agents.testing import ScriptedModel"]
     lines += [f"{call}, durable=True, retries=2)" for call in CALLS]
     wrong = [f"{call}, {mistake})" for call in CALLS for mistake in ("durabel=True", "retries='2'")]
     wrong += ["ScriptedModel(input_token=1)"]
     (tmp_path / "dag.py").write_text("\n".join(lines + wrong))
-    argv = [sys.executable, "-m", "mypy", tmp_path / "dag.py"]  # With no other options, it shares the lint's cache.
+    argv = [sys.executable, "-m", "mypy", tmp_path / "dag.py"]  # With no other options, it shares mypy's cache.
     found = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, check=False).stdout
     flagged = {int(number) for number in re.findall(r"dag\.py:(\d+): error", found)}
     assert flagged == set(range(len(lines) + 1, len(lines + wrong) + 1)), found

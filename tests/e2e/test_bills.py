@@ -14,7 +14,7 @@ from airflow_provider_agents.testing import Recording
 from tests.support import llm
 from tests.support.airflow import until
 
-pytestmark = [pytest.mark.server, pytest.mark.airflow, pytest.mark.xdist_group("bills"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.cluster, pytest.mark.airflow, pytest.mark.xdist_group("bills"), pytest.mark.timeout(900)]
 
 # Dollars for the server's 1,000 tokens in and 100 out: at OpenAI's list price, and at the connection's.
 PRICES = {"gpt-4o-mini": 0.00021, "steps-2": 0.0028, "own": 0}

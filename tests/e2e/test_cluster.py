@@ -10,7 +10,7 @@ from airflow_provider_agents.compat.running import CARDS_ARE_REPLACED, SETTLE
 from tests.support.airflow import until
 from tests.support.expected import BRANCHES_RUN, REMOVED, TYPED
 
-pytestmark = [pytest.mark.server, pytest.mark.airflow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cluster, pytest.mark.airflow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")

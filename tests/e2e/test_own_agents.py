@@ -13,7 +13,7 @@ from airflow_provider_agents.address import TaskIdentity
 from airflow_provider_agents.testing import Recording
 from tests.support.airflow import until
 
-pytestmark = [pytest.mark.server, pytest.mark.airflow, pytest.mark.xdist_group("own agents"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.cluster, pytest.mark.airflow, pytest.mark.xdist_group("own agents"), pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from tests.support.airflow import until
 from tests.support.browser import PHONE, photograph, press
 from tests.support.expected import MARKUP, picture
 
-pytestmark = [pytest.mark.server, pytest.mark.airflow, pytest.mark.xdist_group("page"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cluster, pytest.mark.airflow, pytest.mark.xdist_group("page"), pytest.mark.timeout(600)]
 
 USERS = {"admin": "admin", "viewer": "viewer", "outsider": "admin", "unassigned": "admin"}
 

@@ -15,7 +15,7 @@ from tests.support.airflow import stop, until
 from tests.support.tables import notes
 
 pytestmark = [
-    pytest.mark.server,
+    pytest.mark.cluster,
     pytest.mark.airflow,
     pytest.mark.timeout(900),
     pytest.mark.skipif(CARDS_ARE_REPLACED, reason="It runs on Airflow 3.3 alone."),
