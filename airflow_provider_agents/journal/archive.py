@@ -28,6 +28,8 @@ AID_BYTES = 1_500_000
 """The same for the records that only the page reads."""
 TAIL_BYTES = 1_000_000
 TAIL_KEYS = 200
+_MOST_SHARES = 16
+"""With a smaller share of the tail, nearly every entry would be an object of its own."""
 _LARGE_BYTES = 50_000
 """An entry of this size is deleted from the tail once it is in a bundle. A smaller one waits to be overwritten."""
 _KEY = PREFIX + "archive"
@@ -90,11 +92,16 @@ class ArchivedState:
         self._aid_bytes = 0
         self._aids: list[str] = []
         self._may_begin = True
+        self._shares = 1
 
     @property
     def least_end(self) -> int:
         """An index below which every entry has been written."""
         return self._record.tail if self._record else 0
+
+    def share_limits(self, shards: int) -> None:
+        """Keep to one shard's part of what a table may leave in the database."""
+        self._shares = min(shards, _MOST_SHARES)
 
     def get(self, key: str) -> Any:
         place = self._place(key)
@@ -117,7 +124,7 @@ class ArchivedState:
             return
         if key.startswith(_AIDS):
             self._aid_bytes += _size(value)
-            if self._record or self._aid_bytes > AID_BYTES:
+            if self._record or self._aid_bytes > AID_BYTES / self._shares:
                 record = self._record or self._begin(self._head().end)
                 value = {"format": FORMAT, "journal": record.journal, "object": self._put(record, value)}
             else:
@@ -192,8 +199,8 @@ class ArchivedState:
         before = self._bytes_before(index)
         highest = self._head().end - 2 if self._highest is None else self._highest
         is_newest, self._highest = index > highest, max(index, highest)  # Another one fills a gap.
-        is_heavy = is_newest and before > TAIL_BYTES
-        if record is None and self._may_begin and is_newest and before + size > FIRST_BYTES:
+        is_heavy = is_newest and before > TAIL_BYTES / self._shares
+        if record is None and self._may_begin and is_newest and before + size > FIRST_BYTES / self._shares:
             record, before = self._begin(index), 0
         elif record and record.covers(index) and (is_heavy or index - record.tail >= TAIL_KEYS):
             self._bundle_tail(record, index)

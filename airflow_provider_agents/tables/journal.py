@@ -136,6 +136,9 @@ class TableJournal(Journal):
             await self.store.in_turn("end the archive in", self._archive.stop)
         await super().conclude(result, keep_steps=keep_steps)
 
+    def share_limits(self, shards: int) -> None:
+        self._archive.share_limits(shards)
+
     def usage_by_agent(self) -> dict[str, Usage]:
         return dict(self._usage or self.head.carried)
 

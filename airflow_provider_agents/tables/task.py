@@ -103,6 +103,7 @@ class _TableTask:
         journal.model = spec.models[None, None].model_name
         journal.refuses_writes = "sample" if table.sample else ""
         journal.keeps_times = table.provenance
+        journal.share_limits(table.shard.count)
         if table.batch:
             require_batch_api(spec.models[None, None])
         models = {key: metered(model, budget, self._pace) for key, model in spec.models.items()}

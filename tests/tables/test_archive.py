@@ -60,6 +60,16 @@ def test_the_database_holds_no_more_entries_of_ten_times_the_rows(lite):
     assert len(keys(200)) == len(keys(20)) < 8
 
 
+def test_eight_shards_leave_no_more_entries_in_the_database_than_one_task_may(lite):
+    archive.FIRST_BYTES, archive.TAIL_BYTES, archive.TAIL_KEYS = 40_000, 16_000, 200
+    notes(lite, bodies := [f"né {n}" for n in range(320)])
+    shards = [Instance(task(shard=(index, 8)), echo()) for index in range(8)]
+    for shard in shards:
+        shard.finish()
+    stored = sum(len(text) for shard in shards for key, text in shard.store.values.items() if "/step/" in key)
+    assert (labels(lite), stored < 1.5 * (40_000 + 16_000)) == (bodies, True)
+
+
 def test_large_entries_do_not_stay_in_the_tail(lite):
     archive.TAIL_KEYS = 200
     long = lambda turn: random.Random(0).randbytes(50_000).hex() if turn.prompt in ("né 3", "né 5") else "a"  # noqa: E731

@@ -50,6 +50,7 @@ async def embed_table(
     adapter = unwrapped(model)
     assert isinstance(adapter, EmbeddingAdapter)
     journal.model = model.model_name
+    journal.share_limits(table.shard.count)
     name = model.model_name + (f"/{dimensions}" if dimensions else "")
     budget = TableBudget(journal, table.limits, table.concurrency)
     model = metered(model, budget, Pace(table.requests_per_minute, table.tokens_per_minute))
