@@ -91,7 +91,10 @@ def _checkpoints() -> Iterator[Leftover]:
                 ended = state in ("success", "failed") and not owner["durable"]
                 what, is_unneeded = "checkpoints", head and (head.is_obsolete or ended)
             if state not in _LIVE and (head is None or head.id != owner["journal"] or is_unneeded):
-                yield f"the {what} of {TaskIdentity.of(ti)}", functools.partial(remove_folder, folder)
+                yield (
+                    f"the {what} of {TaskIdentity.of(ti)}",
+                    functools.partial(checkpoints.remove_journal_folder, folder),
+                )
 
 
 def _batches() -> Iterator[Leftover]:

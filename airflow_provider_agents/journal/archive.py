@@ -263,7 +263,7 @@ class ArchivedState:
             return json.loads(store.get(name))
         except Exception as error:  # Each kind of storage has errors of its own, and their text may name a credential.
             raise ArchiveOutOfReach(
-                f"A part of this table's journal, which {record.host} began to write, cannot be read from "
+                f"A part of this table's journal, which the host {record.host} began to write, cannot be read from "
                 f"{store.folder}. "
                 "Set [agents] checkpoint_path, on the workers and the API server, to storage that they all reach, "
                 f"such as s3://CONN_ID@BUCKET/agents, and copy what that host has to there. {START_AFRESH}"

@@ -264,8 +264,10 @@ class BaseAgentOperator(BaseOperator):
         is_reviewed = self.enable_hitl_review or self.review_when is not None
         terms = {"durable": self.durable, "resumed": resumed, "reviewed": is_reviewed, "masks": self.mask_secrets}
         journal = self._journal_class(context["task_state_store"], log_context(ti, self.log, **terms))
+        is_open = False
         try:
             asyncio.run(journal.open())
+            is_open = True
             if journal.continues_after_clear:
                 logger.warning(
                     "The task was cleared, and continues from the steps that earlier tries recorded. To run it from "
@@ -285,13 +287,17 @@ class BaseAgentOperator(BaseOperator):
                 asyncio.run(journal.close())
             except JournalError as error:  # The next try reads on past the head, as it does after a kill.
                 self.log.warning("%s", error)
-            by_agent = journal.usage_by_agent()
-            total = sum(by_agent.values(), Usage())
-            logger.summary(total, time.monotonic() - started)
-            Metrics(ti).replayed(logger.replayed_steps)
-            if self.do_xcom_push and not journal.store.is_superseded:
-                shares = {agent: usage.as_json() for agent, usage in by_agent.items()}
-                ti.xcom_push("usage", {**total.as_json(), "by_agent": shares})
+            if is_open:  # The totals of a journal that was read in part would be too low.
+                self._report_usage(ti, journal, logger, time.monotonic() - started)
+
+    def _report_usage(self, ti: Any, journal: Journal, logger: StepLogger, seconds: float) -> None:
+        by_agent = journal.usage_by_agent()
+        total = sum(by_agent.values(), Usage())
+        logger.summary(total, seconds)
+        Metrics(ti).replayed(logger.replayed_steps)
+        if self.do_xcom_push and not journal.store.is_superseded:
+            shares = {agent: usage.as_json() for agent, usage in by_agent.items()}
+            ti.xcom_push("usage", {**total.as_json(), "by_agent": shares})
 
 
 def _implied_by(agent: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from airflow_provider_agents.journal.entries import FORMAT, START_AFRESH
 from airflow_provider_agents.storage.paths import (
     bucket_required,
     filesystem,
+    is_local,
     make_folder,
     remove_folder,
     storage_path,
@@ -52,11 +53,21 @@ def owned_folders() -> Iterator[tuple[ObjectStoragePath, dict[str, Any]]]:
             yield top / task / journal, json.loads(fs.cat_file(marker))
 
 
+def remove_journal_folder(folder: ObjectStoragePath) -> None:
+    """Remove one journal's objects, and their task instance's folder if that is then empty."""
+    remove_folder(folder)
+    if is_local(folder):
+        with suppress(OSError):
+            os.rmdir(folder.parent.path)
+
+
 class CheckpointStore:
     """The objects of one journal, each named by its hash.
 
     Nothing is shared between runs, so removing a run's objects needs no count of references.
     """
+
+    _error: type[Exception] = SandboxTerminalError
 
     def __init__(self, identity: TaskIdentity, journal_id: str, *, durable: bool) -> None:
         self._identity = identity
@@ -81,17 +92,19 @@ class CheckpointStore:
         try:
             data: bytes = filesystem(self.folder).cat_file(f"{self.folder.path}/{name}")
         except FileNotFoundError:
-            raise SandboxTerminalError(
+            raise self._error(
                 f"The checkpoint object {name} is missing from {self.folder}. Every worker must reach the same "
                 f"[agents] checkpoint_path. {START_AFRESH}"
             ) from None
         if hashlib.sha256(data).hexdigest() != name:
-            raise SandboxTerminalError(f"The checkpoint object {name} in {self.folder} is corrupt. {START_AFRESH}")
+            raise self._error(f"The checkpoint object {name} in {self.folder} is corrupt. {START_AFRESH}")
         return data
 
 
 class ArchiveFolder(CheckpointStore):
     """The objects of a large table's journal. They outlast the task's success, which checkpoints do not."""
+
+    _error = OSError
 
     def __init__(self, identity: TaskIdentity, journal_id: str) -> None:
         super().__init__(identity, journal_id, durable=True)
@@ -102,8 +115,13 @@ class ArchiveFolder(CheckpointStore):
         folder: ObjectStoragePath = root() / f"{task_folder(self._identity).name}-archive" / self._owner["journal"]
         return folder
 
+    def put(self, data: bytes | bytearray) -> str:
+        if not self._claimed:
+            _log.info("This table's journal goes on in an archive, which a retry must reach: %s", self.folder)
+        return super().put(data)
+
     def remove(self) -> None:
         try:
-            remove_folder(self.folder)
+            remove_journal_folder(self.folder)
         except Exception as error:  # Each kind of storage has errors of its own.
             _log.warning("Could not remove %s, which `airflow agents clean` tries again: %s", self.folder, error)

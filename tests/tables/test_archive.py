@@ -5,6 +5,7 @@ import itertools
 import random
 import shutil
 import socket
+import traceback
 from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from airflow.providers.agents import JournalError
 from pydantic_ai import FunctionToolset
 
 from airflow_provider_agents.cli.clean import clean
+from airflow_provider_agents.cli.show import print_run
 from airflow_provider_agents.compat import database
 from airflow_provider_agents.history.sheet import RowSelection, SheetReader
 from airflow_provider_agents.journal import archive
@@ -209,6 +211,35 @@ def test_a_wake_that_cannot_reach_the_archive_keeps_the_totals(lite, storage):
     assert (reader_of(instance).head.spent.requests, instance.run.xcom["usage"]["requests"]) == (40, 40)
 
 
+def test_a_retry_that_cannot_reach_the_archive_reports_no_totals(lite, storage, log):
+    (instance := Instance(task(), echo())).store.crash_at = [30]
+    with pytest.raises(Exception, match="killed by the test"):
+        instance.attempt()
+    shutil.rmtree(storage)
+    instance.run.xcom.clear()
+    with pytest.raises(JournalError, match=f"the host {socket.gethostname()} began") as caught:
+        retry(instance).attempt()
+    assert (str(log).count("Over all tries"), instance.run.xcom) == (1, {})
+    assert "Sandbox" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_log_says_where_the_archive_is(lite, storage, caplog):
+    with caplog.at_level("INFO", "airflow.task"):
+        Instance(task(), echo()).finish()
+    (folder,) = {path.parent for path in objects(storage)}
+    assert sum(str(folder) in line for line in caplog.messages) == 1
+
+
+def test_show_begins_with_the_rows_and_the_error(lite, shown, capsys):
+    model = ScriptedModel(lambda turn: ConnectionError("It is down.") if turn.prompt == "né 30" else "a")
+    with pytest.raises(ConnectionError):
+        (instance := Instance(task(), model)).attempt()
+    capsys.readouterr()
+    print_run(shown(instance, state="failed"))
+    top = "\n".join(capsys.readouterr().out.splitlines()[:8])
+    assert ("Rows: 30 of 40 done" in top, "It is down." in top) == (True, True)
+
+
 def test_a_grid_that_began_an_archive_goes_with_it(lite):
     archive.FIRST_BYTES = 10**9
     archive.AID_BYTES = 700
@@ -319,7 +350,7 @@ def test_clean_removes_an_archive_only_with_its_journal(lite, storage, cleaned):
     assert objects(storage)
     instance.store.values.clear()
     cleaned(instance, "success")
-    assert objects(storage) == []
+    assert list(storage.glob("*-archive")) == []
 
 
 def test_clean_spares_the_archive_of_a_run_that_follows_erased_steps(lite, cleaned):
