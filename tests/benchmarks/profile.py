@@ -1,5 +1,6 @@
 """Where the CPU of rows and of steps goes, by the innermost package on the stack, through OpenAI's SDK."""
 
+import asyncio
 import signal
 import time
 from collections import Counter
@@ -14,17 +15,16 @@ from tests.benchmarks.table import row
 from tests.benchmarks.table_costs import lookup, model_server, prepare, task
 
 OURS, AGENT, CLIENT, REST = "this provider", "pydantic-ai", "the SDK and HTTP", "the event loop and the rest"
-PACKAGES = {"airflow_provider_agents": OURS, "asyncio.base_events": REST}
+PACKAGES = {"airflow_provider_agents": OURS}
 PACKAGES |= dict.fromkeys(("pydantic_ai", "pydantic_graph", "genai_prices"), AGENT)
 PACKAGES |= dict.fromkeys(("openai", "httpx2", "httpcore2"), CLIENT)
 
 
 def owner(frame):
     while frame:
-        module = frame.f_globals.get("__name__", "")
-        if found := PACKAGES.get(module.partition(".")[0]) or (
-            frame.f_code.co_name == "_run_once" and PACKAGES.get(module)
-        ):
+        if frame.f_code is asyncio.BaseEventLoop._run_once.__code__:
+            break
+        if found := PACKAGES.get(frame.f_globals.get("__name__", "").partition(".")[0]):
             return found
         frame = frame.f_back
     return REST
