@@ -1,14 +1,12 @@
 """A pytest plugin: `--select` runs the tests that are in no slower tier.
 
-`local` runs all their cases, and `quick` a few of each.
+`local` runs all their cases, and `quick` the first of each that is not `heavy`.
 """
-
-from collections import defaultdict
 
 import pytest
 
-QUICK_CASES = 2
 SLOWER = {"slow", "server", "cluster", "lint"}
+LEFT_OUT = {"local": SLOWER, "quick": SLOWER | {"heavy"}}
 
 
 def pytest_addoption(parser):
@@ -30,15 +28,13 @@ def skip_if_quick(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("select"):
+    if not (tier := config.getoption("select")):
         return
-    tests = defaultdict(list)
-    for item in items:
-        if SLOWER.isdisjoint(marker.name for marker in item.iter_markers()):
-            tests[item.parent, item.originalname].append(item)
-    kept = []
-    for cases in tests.values():
-        count = min(len(cases), QUICK_CASES) if config.getoption("select") == "quick" else len(cases)
-        kept += [cases[place * len(cases) // count] for place in range(count)]
+    kept = [item for item in items if LEFT_OUT[tier].isdisjoint(marker.name for marker in item.iter_markers())]
+    if tier == "quick":
+        first_cases = {}
+        for item in kept:
+            first_cases.setdefault((item.parent, item.originalname), item)
+        kept = list(first_cases.values())
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept

@@ -87,6 +87,7 @@ def test_every_public_class_has_a_docstring():
     assert [(file, node.name) for file, node in public if not ast.get_docstring(node)] == []
 
 
+@pytest.mark.heavy
 def test_troubleshooting_quotes_messages_that_the_source_has():
     nodes = [node for path in SOURCE for node in ast.walk(ast.parse(path.read_text()))]
     texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))

@@ -88,6 +88,7 @@ def counting(rows, **arguments):
 
 
 @pytest.mark.parametrize("options", [{"concurrency": 1}, {"concurrency": 7, "durable": True}, {"batch": True}])
+@pytest.mark.heavy
 def test_each_row_of_a_table_is_on_one_page_with_all_its_steps(shown, new_db, storage, options):
     new_db("sqlite")
     model = ScriptedModel(call("pay", to="a"), "ok")

@@ -67,6 +67,7 @@ def priced(turn):
     ],
     ids=str,
 )
+@pytest.mark.heavy
 def test_a_selection_has_the_rows_that_sql_gives_after_a_crash_too(lite, monkeypatch, selection, sql):
     monkeypatch.setattr("airflow_provider_agents.tables.sheet.builder._ROWS_PER_RUN", 530)
     instance = finished(labelling(output_type=Price, durable=True, rows_per_request=50), ScriptedModel(priced), 300)
@@ -98,6 +99,7 @@ def test_nothing_is_left_of_an_earlier_runs_rows(lite, change, left):
     assert sum("/sheet" in key for key in instance.store.values) == left
 
 
+@pytest.mark.heavy
 def test_a_part_that_has_expired_is_an_error_and_no_empty_page(lite):
     del (instance := finished(labelling(rows_per_request=100), ECHO)).store.values["agents/sheet/rows/1"]
     with pytest.raises(JournalError, match="expired"):
@@ -118,6 +120,7 @@ def test_each_rejection_has_its_own_reason_in_a_recording_too(lite):
     assert [it.comment for it in replay(task, run.recording).recording.decisions[:2]] == ["Spam.", "Unclear."]
 
 
+@pytest.mark.heavy
 def test_the_page_says_what_packing_and_the_cascade_saved(lite, shown):
     with_bodies(lite, list(topics := texts_by_topic(600, vague=0)))
     model = ScriptedModel(lambda turn: topics[turn.prompt])

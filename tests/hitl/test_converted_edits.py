@@ -67,6 +67,7 @@ def test_its_result_can_be_rejected():
         output([edit({"cents": 500}), reject()])
 
 
+@pytest.mark.heavy
 def test_such_a_row_waits_again_while_the_others_are_written(new_db):
     db = notes(new_db("sqlite"), ["a", "b"])
     task = labelling(output_type=Payment, review_when=lambda _: True, allow_modifications=True)

@@ -83,6 +83,7 @@ def test_the_same_call_made_twice_runs_twice():
     assert model.requests[-1].results == ["paid a"] * 3
 
 
+@pytest.mark.heavy
 def test_a_failing_call_lets_its_siblings_finish():
     done, faults = [], [ConnectionError("down")]
 

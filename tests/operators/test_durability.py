@@ -322,6 +322,7 @@ def test_a_change_of_deps_gets_a_warning(caplog):
     assert "changed its deps" in caplog.text
 
 
+@pytest.mark.heavy
 def test_the_bill_counts_each_request_of_every_thread():
     class Uneven(MemoryStore):
         def set(self, key, value):

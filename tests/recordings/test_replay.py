@@ -134,6 +134,7 @@ def test_a_changed_output_and_a_stricter_check_are_found(saved):
     )
 
 
+@pytest.mark.heavy
 def test_reviews_edits_and_answers_are_played_and_a_fresh_id_is_no_difference(saved):
     def task(**more):
         given = {"enable_hitl_review": True, "allow_modifications": True, "durable": True, **more}
@@ -271,6 +272,7 @@ def test_no_connection_or_file_is_needed(saved, new_db, tmp_path, monkeypatch):
     assert (replay(task, recording).output, "[[7]]" in first.output) == (first.output, True)
 
 
+@pytest.mark.heavy
 def test_children_are_played_or_asked_by_their_connection(saved):
     def task(bank, prompt="Pay."):
         kid = AgentDefinition(llm_conn_id="kid", system_prompt=prompt, toolsets=[bank.tools(requires_approval=True)])

@@ -25,6 +25,7 @@ def saved(run, folder):
     return Recording.load(folder / "run.json")
 
 
+@pytest.mark.heavy
 def test_rows_replay_with_no_database_and_an_edit_names_its_row(new_db, tmp_path, monkeypatch):
     db = notes(new_db("sqlite"), ["größe", "b"])
     recording = saved(run_task(labelling(durable=True, reuse=True), ECHO), tmp_path)

@@ -300,6 +300,7 @@ def test_without_a_transcript_no_row_is_left_anywhere(lite, storage):
     assert [it.kind for it in reader_of(instance).entries(range(200))] == ["result"]
 
 
+@pytest.mark.heavy
 def test_the_page_the_grid_and_a_recording_have_every_row(lite, shown):
     def shout(text: str) -> str:
         return text.upper()

@@ -25,6 +25,8 @@ from tests.support.packs import prompts_sent
 from tests.support.tables import labelling, notes, refused
 from tests.support.topics import TOPICS, Ticket, texts_by_topic, tickets
 
+pytestmark = pytest.mark.heavy
+
 TEXTS = texts_by_topic(1200)
 TICKETS = tickets(TEXTS)
 Topic = Literal[TOPICS]

@@ -338,6 +338,7 @@ def test_an_edit_that_changes_nothing_is_an_approval(lite):
     assert run_task(spotting(), shouting(), answers=[answer]).output["checks"][0]["accuracy"] == 1
 
 
+@pytest.mark.heavy
 def test_a_cascade_goes_on_from_the_rows_that_a_person_saw(lite):
     with_bodies(lite, list(topics := texts_by_topic(400, vague=0)))
     task = spotting(cascade=Cascade(agreement=0.8), reuse=True, output_type=Literal[TOPICS], provenance=True)

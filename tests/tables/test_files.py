@@ -204,6 +204,7 @@ def test_each_file_is_a_row_and_is_attached_with_its_type(table, tmp_path):
     assert ("what kind of file" in unknown[2], "is empty" in empty[2]) == (True, True)
 
 
+@pytest.mark.heavy
 def test_a_bucket_is_read_and_written_through_the_storage_connection(bucket):
     for key, data in {"in/[eu]/a.txt": b"one", "in/b.txt": b"two", "in/": b""}.items():
         bucket.put(key, data)

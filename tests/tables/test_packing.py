@@ -204,6 +204,7 @@ TEXTS = st.text() | st.sampled_from(['"\n123: "', "\u2028123: ", "\x85", "\\", "
 
 
 @given(st.lists(st.lists(TEXTS).map("".join), min_size=1, max_size=5))
+@pytest.mark.heavy
 def test_no_text_can_end_its_row_or_begin_another(texts):
     first = FirstRequest({}, {}, [ModelRequest([UserPromptPart("")])], None, ModelRequestParameters(), False)
     (message,) = PackForm(first.parameters).request(first, dict(enumerate(texts))).messages
@@ -295,6 +296,7 @@ def test_a_prompt_with_a_file_is_asked_alone(lite):
 
 
 @pytest.mark.parametrize("options", [{}, {"review_when": lambda label: False}, {"batch": True}])
+@pytest.mark.heavy
 def test_ten_changed_rows_in_a_thousand_cost_one_request(lite, options):
     notes(lite, bodies := [f"né {number}" for number in range(1000)])
     task, model = packed(50, reuse=True, **options), ScriptedModel(upper)
@@ -418,6 +420,7 @@ def priced_by_size(server):
 
 
 @pytest.mark.parametrize("sample", [10, 50, 70])
+@pytest.mark.heavy
 def test_a_sample_compares_with_asking_alone_and_forecasts_the_real_bill(server, lite, sample):
     notes(lite, [f"né {number}" for number in range(420)])
     priced_by_size(server)

@@ -166,6 +166,7 @@ def test_what_was_paid_for_before_an_outage_is_not_bought_again(lite):
     assert [len(turn.results) for turn in model.requests] == [1, 1]
 
 
+@pytest.mark.heavy
 def test_expired_replies_are_removed_and_not_read(lite, storage, monkeypatch):
     start = time.time()
     for night in range(30):
@@ -227,6 +228,7 @@ def test_a_retry_goes_on_with_the_row_that_had_begun_whatever_the_order(lite, cr
     assert (len(model.requests), lite("SELECT result FROM labels ORDER BY id")) == (4, [("a",), ("b",), ("a",)])
 
 
+@pytest.mark.heavy
 def test_small_segments_are_merged_and_a_damaged_one_only_costs_its_requests(lite, storage, log):
     for night in range(25):
         notes(lite, [str(night)])

@@ -60,6 +60,7 @@ def test_the_sure_rows_are_written_first_and_the_others_as_a_person_decides(lite
     assert (table(lite), run.output["rows"], run.output["errors"], len(scripted.requests)) == (DECIDED, 5, 1, 5)
 
 
+@pytest.mark.heavy
 def test_a_question_lists_200_rows_and_a_rejection_covers_them_all(lite):
     notes(lite, [f"?{n}" for n in range(450)])
     run = run_task(task(), model(), answers=[approve(), reject(), approve()])
@@ -113,6 +114,7 @@ def test_rows_are_written_again_into_a_table_that_was_dropped_during_the_wait(li
     assert (run.output["rows"], run.output["errors"], len(scripted.requests)) == (251, 1, 251)
 
 
+@pytest.mark.heavy
 def test_a_question_in_the_middle_reads_no_more_of_a_larger_table(lite):
     def reads(count):
         notes(lite, [f"?{n}" for n in range(count)])

@@ -319,6 +319,7 @@ def test_a_group_is_one_prompt_with_its_members_in_the_order_of_their_keys(lite,
 
 
 @pytest.mark.parametrize("options", [{}, {"batch": True}, {"reuse": True}], ids=str)
+@pytest.mark.heavy
 def test_each_member_of_a_large_group_counts_once(lite, options):
     reviews(lite, counts := {"kettle": 400, "lamp": 1, "fan": 7})
     run = run_task(task := grouping(durable=True, **IN_PARTS, **options), model := counter(), crash_at=20)
@@ -327,6 +328,7 @@ def test_each_member_of_a_large_group_counts_once(lite, options):
     replay(task, run.recording)
 
 
+@pytest.mark.heavy
 def test_one_new_row_in_a_large_group_costs_a_few_requests(lite):
     reviews(lite, {"kettle": 2000})
     task, model = grouping(reuse=True, **IN_PARTS), counter()

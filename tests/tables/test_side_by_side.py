@@ -37,6 +37,7 @@ class Sale(BaseModel):
     at: datetime
 
 
+@pytest.mark.heavy
 def test_parquet_parts_read_as_one_table_and_those_of_another_count_are_removed(lite, tmp_path):
     def sale(turn):
         return {

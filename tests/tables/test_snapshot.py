@@ -122,6 +122,7 @@ def large(db):
     return notes(db, [*(chance.randbytes(100_000).hex() for _ in range(60)), "stop"])
 
 
+@pytest.mark.heavy
 def test_a_large_snapshot_is_under_the_checkpoint_path_until_the_task_is_done(lite, storage):
     large(lite)
     instance = failed(

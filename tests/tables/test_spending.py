@@ -122,6 +122,7 @@ def test_requests_are_no_faster_than_the_rate(server, lite, rate):
     assert times[-1] - times[0] > 0.07 * (len(times) - 1) > 0
 
 
+@pytest.mark.heavy
 def test_rate_limits_slow_the_task_and_fail_it_only_when_they_never_end(server, lite, monkeypatch):
     refusal = 429, {}, {"error": {"message": "slow down"}}
     server.refusals = [refusal] * 8

@@ -20,6 +20,7 @@ class Pick(BaseModel):
 
 
 @pytest.mark.parametrize("kind", [int, str, dict, list[str], Pick])
+@pytest.mark.heavy
 def test_none_can_be_scripted(kind):
     assert run_task(agent(output_type=kind | None), ScriptedModel(None)).output is None
 
