@@ -1,6 +1,5 @@
 """A run that uses every stored format. `python -m tests.formats.paused` saves it, paused, as the current format."""
 
-import base64
 import json
 import os
 import tempfile
@@ -14,6 +13,7 @@ from airflow_provider_agents.journal.entries import FORMAT, seal
 from airflow_provider_agents.sandbox.registry import Sandboxes, SandboxRecord
 from airflow_provider_agents.testing import ScriptedModel, approve, call
 from airflow_provider_agents.testing.task import Instance
+from tests.formats.files import encoded
 from tests.support.agents import agent, sandbox
 from tests.support.teams import Echo, Till
 
@@ -57,7 +57,7 @@ if __name__ == "__main__":
         paused.answer(approve())
         with suppress(TaskAwaitingInput):
             paused.attempt(resumed=True)
-        files = {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+        files = encoded(Path(folder))
         (killed := table(folder, Bank())).store.crash_at = [5]
         with suppress(Exception):
             killed.attempt()
@@ -67,6 +67,6 @@ if __name__ == "__main__":
         "plan": plan.model_dump(mode="json"),
         "state": paused.store.values | {"agents/sandboxes": json.dumps(seal(Sandboxes(records=[orphan])))},
         "table": killed.store.values,
-        "checkpoints": {name: base64.b64encode(data).decode() for name, data in files.items()},
+        "checkpoints": files,
     }
     Path(__file__).with_name(f"{FORMAT}.json").write_text(json.dumps(saved, indent=1) + "\n")

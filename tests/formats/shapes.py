@@ -3,7 +3,6 @@
 `python -m tests.formats.shapes`, run in a checkout of a release, saves what that release leaves.
 """
 
-import base64
 import json
 import os
 import sqlite3
@@ -19,6 +18,7 @@ from airflow_provider_agents import AirflowDurability, Cascade, SpotCheck
 from airflow_provider_agents.journal.entries import FORMAT
 from airflow_provider_agents.testing import ScriptedEmbedder, ScriptedModel, approve, call
 from airflow_provider_agents.testing.task import Instance
+from tests.formats.files import encoded
 from tests.support.agents import Bank, last_result
 from tests.support.python_task import PythonTries
 from tests.support.tables import embedding, labelling
@@ -77,10 +77,9 @@ def save(name, folder, *, is_night):
         stopped = instance(name, answered := [], outage_after=None if is_night else outage_after)
         with suppress(ConnectionError, TaskAwaitingInput):
             stopped.finish([approve()]) if is_night else stopped.attempt()
-        files = {str(path.relative_to(kept)): path.read_bytes() for path in kept.rglob("*") if path.is_file()}
         return {
             "state": stopped.store.values,
-            "files": {path: base64.b64encode(data).decode() for path, data in files.items()},
+            "files": encoded(kept),
             "database": list(db.iterdump()),
             "answered": answered,
         }

@@ -4,7 +4,6 @@
 files under `checkpoint_path`, the database, and the provider's batches. `tables-2.json` is from commit c1783d3.
 """
 
-import base64
 import dataclasses
 import json
 import os
@@ -23,6 +22,7 @@ from airflow_provider_agents import AgentTableOperator
 from airflow_provider_agents.journal.entries import FORMAT
 from airflow_provider_agents.testing import ScriptedModel, call, edit
 from airflow_provider_agents.testing.task import Instance
+from tests.formats.files import encoded
 from tests.support import batch_api
 from tests.support.tables import small_archive
 
@@ -91,10 +91,9 @@ def save(name, folder, server):
         if name == "batch":  # It is left in its second turn.
             with suppress(TaskDeferred):
                 stopped.attempt(resumed=True)
-        files = {str(path.relative_to(kept)): path.read_bytes() for path in kept.rglob("*") if path.is_file()}
         return {
             "state": {} if name.startswith("night") else stopped.store.values,
-            "files": {path: base64.b64encode(data).decode() for path, data in files.items()},
+            "files": encoded(kept),
             "database": list(db.iterdump()),
             "jobs": [dataclasses.asdict(job) for job in server.jobs.values() if name == "batch"],
         }

@@ -1,4 +1,3 @@
-import base64
 import json
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from airflow_provider_agents.recordings.extraction import extract
 from airflow_provider_agents.testing import Recording, approve, replay
 from airflow_provider_agents.testing.task import MemoryStore
 from tests.formats import recorded
+from tests.formats.files import put_back
 from tests.formats.paused import instance, table
 from tests.support import teams
 from tests.support.agents import Bank
@@ -24,9 +24,7 @@ pytestmark = pytest.mark.airflow
 def test_a_run_that_was_paused_in_each_format_finishes(number, tmp_path, monkeypatch, log):
     saved = json.loads(Path(__file__).with_name(f"{number}.json").read_text())
     monkeypatch.setenv("AIRFLOW__AGENTS__CHECKPOINT_PATH", str(tmp_path))
-    for name, data in saved["checkpoints"].items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(base64.b64decode(data))
+    put_back(saved["checkpoints"], tmp_path)
     (tmp_path / "plan.json").write_text(json.dumps(saved["plan"]))
     teams.EVENTS.clear()
 

@@ -1,6 +1,5 @@
 """What a release left of packs, cascades, parts, groups, checks, embeddings and Python tasks opens whole."""
 
-import base64
 import json
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from airflow_provider_agents.history.sheet import RowSelection, SheetReader
 from airflow_provider_agents.hitl.questions import Question
 from airflow_provider_agents.journal.entries import FORMAT
 from airflow_provider_agents.testing import approve
+from tests.formats.files import put_back
 from tests.formats.shapes import CASES, NOTES, TICKETS, instance, payments
 from tests.support.agents import Bank, reader_of, retry
 from tests.support.python_task import PythonTries
@@ -35,9 +35,7 @@ def db(new_db):
 
 def restore(case, db, storage):
     db(*case["database"][1:-1])
-    for path, data in case["files"].items():
-        (storage / path).parent.mkdir(parents=True, exist_ok=True)
-        (storage / path).write_bytes(base64.b64decode(data))
+    put_back(case["files"], storage)
 
 
 def check_the_table(name, db):

@@ -1,6 +1,5 @@
 """What an earlier release left of a table task goes on, with nothing bought and no one asked twice."""
 
-import base64
 import json
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from airflow_provider_agents.journal.entries import FORMAT, seal, unseal
 from airflow_provider_agents.tables.batches.records import Records
 from airflow_provider_agents.testing import approve
 from tests.formats import tables
+from tests.formats.files import put_back
 from tests.formats.tables import BODIES, DECISION, instance
 from tests.selection import skip_if_quick
 from tests.support import batch_api
@@ -33,9 +33,7 @@ def left(request, new_db, storage):
         if (saved := cases.get(name)) is None:
             pytest.skip("That format had no such thing.")
         db(*saved["database"][1:-1])
-        for path, data in saved["files"].items():
-            (storage / path).parent.mkdir(parents=True, exist_ok=True)
-            (storage / path).write_bytes(base64.b64decode(data))
+        put_back(saved["files"], storage)
         (stopped := instance(name)).store.values = saved["state"]
         if "agents/question" in saved["state"]:
             stopped.run.questions.append(Question.load(json.loads(saved["state"]["agents/question"])))
