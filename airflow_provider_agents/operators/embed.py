@@ -18,7 +18,8 @@ from airflow_provider_agents.journal.budget import read_limits
 from airflow_provider_agents.journal.world import world
 from airflow_provider_agents.operators.arguments import TaskArguments
 from airflow_provider_agents.operators.base import BaseAgentOperator
-from airflow_provider_agents.operators.table import AgentTableOperator, output_key
+from airflow_provider_agents.operators.table import AgentTableOperator
+from airflow_provider_agents.operators.table_arguments import output_key
 from airflow_provider_agents.runtime.inputs import PinnedInputs
 from airflow_provider_agents.runtime.spec import RunResult
 from airflow_provider_agents.runtime.step_logger import StepLogger

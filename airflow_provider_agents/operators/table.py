@@ -9,7 +9,6 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Unpack
 
 from airflow.sdk import Context, ObjectStoragePath
@@ -17,7 +16,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 from pydantic_ai import UsageLimits
 from pydantic_ai.models import Model
 
-from airflow_provider_agents.compat.parsing import is_unmapped_copy, unwrap
+from airflow_provider_agents.compat.parsing import unwrap
 from airflow_provider_agents.errors import AgentConfigError, JournalError
 from airflow_provider_agents.hitl.questions import Reply
 from airflow_provider_agents.hooks.llm import AgentsLLMHook
@@ -28,27 +27,25 @@ from airflow_provider_agents.operators.arguments import AgentArguments
 from airflow_provider_agents.operators.base import BaseAgentOperator
 from airflow_provider_agents.operators.rendering import render_copy
 from airflow_provider_agents.operators.spec import build_spec
+from airflow_provider_agents.operators.table_arguments import check_table, column_names, must_be_durable, output_key
 from airflow_provider_agents.runtime.inputs import PinnedInputs, names_the_try, template_key
 from airflow_provider_agents.runtime.sources import source_hash
 from airflow_provider_agents.runtime.spec import RunResult
 from airflow_provider_agents.runtime.step_logger import StepLogger
 from airflow_provider_agents.storage.paths import Location
-from airflow_provider_agents.tables.cascade.options import Cascade, check_cascade, has_a_model, require_the_extra
-from airflow_provider_agents.tables.checks.options import Accuracy, Checks, SpotCheck, check_checks, of_kind
+from airflow_provider_agents.tables.cascade.options import Cascade, has_a_model, require_the_extra
+from airflow_provider_agents.tables.checks.options import Accuracy, Checks, SpotCheck, of_kind
 from airflow_provider_agents.tables.journal import TableJournal
 from airflow_provider_agents.tables.ledger import MAX_ERROR_RATE
-from airflow_provider_agents.tables.packing.rules import check_packing
-from airflow_provider_agents.tables.shapes.options import Shaping, check_deleting, check_shapes
+from airflow_provider_agents.tables.shapes.options import Shaping, check_deleting
 from airflow_provider_agents.tables.shards import Shard
-from airflow_provider_agents.tables.sinks.file import ONE_PATH_EACH, refuse_output_in_source, require_format
+from airflow_provider_agents.tables.sinks.file import refuse_output_in_source
 from airflow_provider_agents.tables.sources import RowSource
 from airflow_provider_agents.tables.sources.files import EachFile, FileList, FileRows
 from airflow_provider_agents.tables.sources.formats import ReadOptions
 from airflow_provider_agents.tables.sources.sql import SQLSource
-from airflow_provider_agents.validation.arguments import check_arguments
-from airflow_provider_agents.validation.types import check_types
 from airflow_provider_agents.values import xcom
-from airflow_provider_agents.values.columns import MODEL, PROVENANCE, Layout, layout_for, layout_of_items
+from airflow_provider_agents.values.columns import Layout, layout_for, layout_of_items
 from airflow_provider_agents.values.quotes import has_quotes
 
 if TYPE_CHECKING:
@@ -205,7 +202,7 @@ class AgentTableOperator(BaseAgentOperator):
         self.provenance = provenance
         self._table: TableSpec | None = None
         self._returned: dict[str, Any] = {}
-        if _must_be_durable({**vars(self), **kwargs}):
+        if must_be_durable({**vars(self), **kwargs}):
             kwargs["durable"] = True
         super().__init__(**kwargs)
         self._templates["rows"] = conn_id, sql, parameters, source, key, shard, encoding, sheet
@@ -246,36 +243,7 @@ class AgentTableOperator(BaseAgentOperator):
 
     @classmethod
     def _check(cls, task: Any, arguments: Mapping[str, Any]) -> list[tuple[Any, str]]:
-        if _must_be_durable(arguments):
-            check_types(arguments)
-            arguments = {**arguments, "durable": True, "review_when": None}  # Here it is the rows that are reviewed.
-        nodes = check_arguments(arguments, is_table=True)
-        if isinstance(shard := arguments.get("shard"), int) or (
-            isinstance(shard, tuple | list) and all(isinstance(part, int | float) for part in shard)
-        ):
-            Shard.of(shard)
-        unknown = {name for name in cls.agent_arguments() if _may_be_expanded(task, name)}
-        check_shapes(arguments, unknown)
-        check_deleting(arguments)
-        key = output_key(arguments)
-        layout = cls._layout({**arguments, "explode": arguments.get("explode") and "output_type" not in unknown})
-        check_cascade(arguments, nodes, has_its_type="output_type" not in unknown)
-        for name, what, columns in (("cascade", "a cascade", [MODEL]), ("provenance", "provenance", PROVENANCE)):
-            for taken in {it.lower() for it in (*key, *layout.columns)} & {*columns} if arguments.get(name) else ():
-                raise AgentConfigError(f"{what} writes the column {taken}. Rename the field or the key of that name.")
-        is_expanded = task.is_mapped and isinstance(task.expand_input.value, dict) and "shard" in unknown
-        check_checks(arguments, nodes, may_have_shards=is_expanded or shard is not None)
-        accuracies = of_kind(arguments.get("checks"), Accuracy)
-        has_database = {"conn_id", "output_conn_id"} & (unknown | {name for name, it in arguments.items() if it})
-        if not has_database and any(check.sql and not check.conn_id for check in accuracies):
-            raise AgentConfigError("Accuracy needs a conn_id for its sql, since the task has none.")
-        _refuse_one_path_for_all(task, arguments)
-        _check_file_options(arguments)
-        check_packing(arguments)
-        if isinstance(path := arguments.get("output_path"), str) and "{" not in path:
-            require_format(path)
-        source = SimpleNamespace(template_fields=["source"], source=arguments.get("source"))  # It may be an XCom.
-        return [*nodes, (source, "source"), *((check, "checks") for check in accuracies)]
+        return check_table(task, arguments, cls.agent_arguments(), cls._layout)
 
     def _prepare_run(
         self, context: Context, pinned: PinnedInputs, reply: Reply | None, journal: Any, logger: StepLogger
@@ -309,7 +277,7 @@ class AgentTableOperator(BaseAgentOperator):
         return make(arguments.get("output_type", str), output_key(arguments))
 
     def _shaping(self) -> Shaping:
-        members = _names(self.key) if self.group_by else ()
+        members = column_names(self.key) if self.group_by else ()
         return Shaping(self.split, members, self.max_prompt_tokens, self.combine_prompt, has_quotes(self.output_type))
 
     def _table_spec(self, context: Context, limits: UsageLimits | None) -> TableSpec:
@@ -360,7 +328,7 @@ class AgentTableOperator(BaseAgentOperator):
                 return SQLSource(str(check.conn_id or self.conn_id or self.output_conn_id), str(check.sql))
             if isinstance(check.source, RowSource):
                 return check.source
-            key = ["path"] if isinstance(self.source, EachFile) else _names(self.key)
+            key = ["path"] if isinstance(self.source, EachFile) else column_names(self.key)
             options = ReadOptions(key, check.encoding, check.sheet)
             return FileRows(check.source, check.conn_id or self.storage_conn_id, options)
 
@@ -400,52 +368,4 @@ class AgentTableOperator(BaseAgentOperator):
             refuse_output_in_source(pattern, output, self.storage_conn_id)
         if isinstance(source, EachFile):
             return FileList(pattern, self.storage_conn_id)
-        return FileRows(pattern, self.storage_conn_id, ReadOptions(_names(self.key), self.encoding, self.sheet))
-
-
-def _must_be_durable(arguments: Mapping[str, Any]) -> bool:
-    waits = (
-        arguments.get("batch") is True or arguments.get("review_when") or of_kind(arguments.get("checks"), SpotCheck)
-    )
-    return bool(waits or arguments.get("cascade"))
-
-
-def _may_be_expanded(task: Any, name: str) -> bool:
-    return task.is_mapped and not (isinstance(task.expand_input.value, dict) and name not in task.expand_input.value)
-
-
-def _refuse_one_path_for_all(task: Any, arguments: Mapping[str, Any]) -> None:
-    """Refuse mapped instances that are sure to have one `output_path`. The sink finds any others."""
-    path = arguments.get("output_path")
-    if not isinstance(path, str | os.PathLike | ObjectStoragePath) or "{" in str(path):
-        return
-    if task.is_mapped:
-        expanded = task.expand_input.value
-        is_shared = isinstance(expanded, dict) and "output_path" not in expanded and set(expanded) != {"shard"}
-    else:
-        is_in_group = task.get_closest_mapped_task_group() is not None and not is_unmapped_copy(task)
-        is_shared = is_in_group and task.shard is None
-    if is_shared:
-        raise AgentConfigError(f"its mapped instances would replace each other's output_path. {ONE_PATH_EACH}")
-
-
-def _check_file_options(arguments: Mapping[str, Any]) -> None:
-    encoding = arguments.get("encoding", "utf-8")
-    try:
-        "text".encode(encoding)
-    except (LookupError, TypeError):
-        raise AgentConfigError(f'encoding must name one, such as "cp1252" or "utf-16", not {encoding!r}.') from None
-    sheet = arguments.get("sheet")
-    if isinstance(sheet, int):
-        raise AgentConfigError(f"sheet takes a sheet's name, not {sheet!r}.")
-    has_no_table_files = arguments.get("sql") is not None or isinstance(arguments.get("source"), EachFile)
-    if has_no_table_files and (sheet is not None or encoding != "utf-8"):
-        raise AgentConfigError("encoding and sheet are for a source of CSV, JSON Lines or Excel files. Drop them.")
-
-
-def output_key(arguments: Mapping[str, Any]) -> list[str]:
-    return _names(arguments.get("group_by") or arguments.get("key", ()))
-
-
-def _names(key: Any) -> list[str]:
-    return [key] if isinstance(key, str) else list(key)
+        return FileRows(pattern, self.storage_conn_id, ReadOptions(column_names(self.key), self.encoding, self.sheet))

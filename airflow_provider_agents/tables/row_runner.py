@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any
 
 from opentelemetry.trace import NoOpTracer
-from pydantic_ai import Agent, ModelAPIError, ModelResponse, UsageLimitExceeded, UsageLimits
+from pydantic_ai import Agent, ModelAPIError, UsageLimitExceeded, UsageLimits
 from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset
 
-from airflow_provider_agents.errors import InputError, Queued, UnrecordableStep, UnusableFile
+from airflow_provider_agents.errors import InputError, Queued, UnrecordableStep
 from airflow_provider_agents.journal import recovery
 from airflow_provider_agents.journal.entries import FAILURE, FORMAT, Entry, Usage
 from airflow_provider_agents.journal.fingerprint import DECLARATION, differences, drifted, prompt_digest
@@ -34,15 +33,13 @@ from airflow_provider_agents.runtime.hashing import hash_of
 from airflow_provider_agents.runtime.runner import AgentRunner, TaskServices, root_scope
 from airflow_provider_agents.runtime.spec import RunSpec
 from airflow_provider_agents.runtime.step_logger import StepLogger
-from airflow_provider_agents.storage.cache import DECISIONS
 from airflow_provider_agents.subagents.plan_schema import Live
-from airflow_provider_agents.tables.decisions import DECIDED
 from airflow_provider_agents.tables.direct import DirectRunner, FirstRequest, UnusualReply, is_plain
 from airflow_provider_agents.tables.journal import TableJournal, is_inferred
 from airflow_provider_agents.tables.outcome import Outcome, State
-from airflow_provider_agents.tables.packing.steps import price_of
 from airflow_provider_agents.tables.progress import RowWarnings
 from airflow_provider_agents.tables.row import Row
+from airflow_provider_agents.tables.row_cache import RowCache
 from airflow_provider_agents.tables.row_index import REJECTED
 from airflow_provider_agents.tables.row_log import RowLog
 from airflow_provider_agents.validation import rules
@@ -66,13 +63,13 @@ class RowRunner:
         self, spec: RunSpec, journal: TableJournal, logger: StepLogger, services: TaskServices, cache: ReplyCache | None
     ) -> None:
         self.model = spec.models[None, None]
-        self.old_results: OldResults | None = None
+        self.cache: RowCache | None = None
         self.spec = replace(spec, limits=replace(spec.limits or UsageLimits(), request_limit=_REQUESTS_PER_ROW))
         self._journal = journal
         self._logger = logger
         self._warnings = RowWarnings(logger)
         self._services = services
-        self._cache = cache
+        self._replies = cache
         self._keys = RequestKeys(getattr(self.model, "models", [self.model])[0])
         self._whole = AgentRunner(spec, journal, logger, services)
         """Never run. It holds what the rows share: the root's resources, and the refusal of sandboxes."""
@@ -81,8 +78,6 @@ class RowRunner:
         self._agent: Agent[Any, Any] | None = None
         self.first: FirstRequest | None = None
         self._direct: DirectRunner | None = None
-        self._key_by_prompt: Callable[[str], str] | None = None
-        self._packed_folder: str | None = None
 
     @asynccontextmanager
     async def opened(self, rows: Iterable[Row], *, may_skip_the_agent: bool, needs_first: bool) -> AsyncIterator[None]:
@@ -93,31 +88,30 @@ class RowRunner:
                 if isinstance(toolset, AbstractToolset):
                     await world().act_async(partial(toolsets.enter_async_context, toolset))
             await self._prepare(rows, may_skip_the_agent=may_skip_the_agent, needs_first=needs_first)
+            if self.first and self.cache:
+                self.cache.old_results = await OldResults.open(
+                    spec, self.first.terms, self.first.parameters, self.cache.replies.store, self._journal.head
+                )
             yield
 
     async def with_cheaper_model(self, model: Model, rows: Iterable[Row]) -> RowRunner:
         """Return a runner of the same agent on another model, for as long as this one is open."""
-        cache = self._cache and ReplyCache(self._cache.store, "cheaper-")
+        cache = self._replies and ReplyCache(self._replies.store, "cheaper-")
         spec = replace(self.spec, models={**self.spec.models, (None, None): cached(model, cache) if cache else model})
         other = RowRunner(spec, self._journal, self._logger, self._services, cache)
         other._whole = self._whole
         await other._prepare(rows, may_skip_the_agent=True, needs_first=True)
-        other.old_results = None
         return other
 
     async def _prepare(self, rows: Iterable[Row], *, may_skip_the_agent: bool, needs_first: bool) -> None:
         spec = self.spec
         is_direct = may_skip_the_agent and is_plain(spec)
-        if is_direct or needs_first or self._cache or self._journal.inherited:
+        if is_direct or needs_first or self._replies or self._journal.inherited:
             self.first = await self._learn_first_request(rows)
         if self.first and is_direct and not self.first.is_traced:
             self._direct = DirectRunner(spec, self.first)
-        if self.first and self._cache:
-            first = self.first
-            self._key_by_prompt = self._keys.by_prompt(first.with_prompt)
-            self.old_results = await OldResults.open(
-                spec, first.terms, first.parameters, self._cache.store, self._journal.head
-            )
+        if self.first and self._replies:
+            self.cache = RowCache(self._replies, spec, self._keys, self.first, self._direct, self._attached)
 
     async def known_outcome(self, row: Row, shared_error: str | None) -> Outcome | None:
         """Return a row's outcome, if that needs no run.
@@ -142,51 +136,12 @@ class RowRunner:
 
     async def would_be_bought(self, row: Row) -> bool:
         """Whether the cache lacks even a row's first reply."""
-        if self._cache is None or self.first is None:
-            return True
-        if row.parts:
-            return any([await self.would_be_bought(row.asking(part.prompt)) for part in row.parts])
-        with suppress(UnusableFile):
-            if isinstance(row.prompt, str):
-                return not (await self._carried_over(row, self.request_key(row)) or await self.cached_reply(row))
-            key = self._keys.of(self.first.with_prompt(await self._attached(row.prompt)))
-            return not (await self._carried_over(row, key) or await self._cache.find(key))
-        return True
+        return not (self.cache and await self.cache.has(row))
 
     @cached_property
     def version(self) -> str:
         """A hash of all that a row's first request has, but for its prompt."""
         return digest(self.first and self._keys.of(self.first.with_prompt("")))
-
-    def also_reuse(self, packed: Request) -> None:
-        """Take answers from earlier requests like this one, where a row has none of its own."""
-        self._packed_folder = self._keys.of(packed).partition("/")[0]
-
-    def request_key(self, row: Row) -> str:
-        """Return the key of the first request of a row whose prompt is text."""
-        assert self._key_by_prompt
-        return self._key_by_prompt(row.prompt)
-
-    def key_among(self, packed: str, row: Row) -> str:
-        """Return the key of a row's answer to a packed request. It is in the folder of the model that gave it."""
-        return f"{packed.partition('/')[0]}/{self.request_key(row).partition('/')[2]}"
-
-    async def cached_reply(self, row: Row) -> tuple[str, ModelResponse] | None:
-        """Return the key and the reply that the cache has for a row whose prompt is text."""
-        if self._cache is None:
-            return None
-        reply = await self._cache.find(key := self.request_key(row))
-        if reply is None and self._packed_folder:
-            reply = await self._cache.find(key := self.key_among(self._packed_folder, row))
-        return (key, reply) if reply else None
-
-    def stop_sharing(self, step: Entry) -> None:
-        if self._cache and step.request:
-            self._cache.stop_sharing([step.request])
-
-    async def withdraw(self, outcome: Outcome) -> None:
-        if self._cache:
-            await self._cache.withdraw(outcome.requests)
 
     def fingerprint_of(self, first: Request) -> dict[str, str]:
         """Return the fingerprint of a row's first request."""
@@ -237,8 +192,8 @@ class RowRunner:
         self._logger.live_steps += logger.live_steps
         outcome.is_replayed = all(step.index < log.inherited for step in log.steps.entries)
         self._logger.replayed_steps += logger.replayed_steps if may_ask or outcome.is_replayed else 0
-        if self._cache and not self._cache.store.read_only:
-            await self._update_cache(self._cache, outcome, log, log.steps.invalidated[set_aside:])
+        if self._replies and not self._replies.store.read_only:
+            await self._update_cache(self._replies, outcome, log, log.steps.invalidated[set_aside:])
         return outcome
 
     def terms_of(self, row: Row) -> dict[str, str]:
@@ -274,35 +229,13 @@ class RowRunner:
         return may_keep and not differences(step["fingerprint"], self.terms_of(row))
 
     async def _cached(self, row: Row) -> Outcome | None:
-        """Return the output of a plain agent's cached reply. That leaves no step, so no recording has the row."""
-        if row.needs_review:
+        """Return the output of a cached reply. That leaves no step, so no recording has the row."""
+        if self.cache is None or row.needs_review or row.parts or next(self._journal.rows.newest_first(row), None):
             return None
-        if self._cache is None or self.first is None or row.parts or next(self._journal.rows.newest_first(row), None):
-            return None
-        direct = self._direct if isinstance(row.prompt, str) else None
-        outcome = await self._carried_over(row, self.request_key(row) if direct and self.old_results else None)
-        if direct and not outcome and (row.check or not (self.spec.review_when or await self._was_decided(row))):
-            with suppress(UnusualReply), quoting(Quotable(lambda: row.texts)):
-                if found := await self.cached_reply(row):
-                    key, reply = found
-                    output = self.spec.encode(direct.read(reply))
-                    outcome = Outcome(row, output=output, requests=[key], saved=price_of(reply))
-                    outcome.model, outcome.asked_at = reply.model_name or "", reply.timestamp.isoformat()
-        if outcome:
+        if outcome := await self.cache.outcome_of(row):
             outcome.fingerprint = self.terms_of(row)
             outcome.is_reused, outcome.is_recorded, outcome.has_steps = True, True, False
         return outcome
-
-    async def _was_decided(self, row: Row) -> bool:
-        return bool(self._cache and DECIDED + row.prompt_hash in await self._cache.store.folder(DECISIONS))
-
-    async def _carried_over(self, row: Row, key: str | None) -> Outcome | None:
-        read = self._direct.read if self._direct else None
-        old = await self.old_results.carry_over(row.prompt_hash, key, read) if self.old_results else None
-        if old is None:
-            return None
-        asked_at = datetime.fromtimestamp(old.at, UTC).isoformat()
-        return Outcome(row, output=old.output, saved=old.usage, requests=[old.key], asked_at=asked_at)
 
     async def _run(self, outcome: Outcome, log: RowLog, logger: StepLogger, may_ask: bool) -> None:
         row = outcome.row
@@ -343,7 +276,7 @@ class RowRunner:
 
     def _runner(self, row: Row, log: RowLog, logger: StepLogger) -> AgentRunner:
         runner = AgentRunner(self.spec, log, logger, self._services, row.path)
-        if self._cache and log.head.table_format < FORMAT:
+        if self._replies and log.head.table_format < FORMAT:
             runner.scope.on_reply = journal_2.name_request
         runner.guard.process_bound.append(rules.TABLE)
         runner.team.may_tell_caller = is_about_the_input  # Or the model would write an outage into each row's result.

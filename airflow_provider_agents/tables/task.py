@@ -141,7 +141,7 @@ class _TableTask:
             deleter = Deleter(table, writer.sink, snapshot, journal, self._logger)
             await asyncio.to_thread(deleter.check)
             agent = await stack.enter_async_context(self._agent(snapshot))
-            review.old_results = agent.old_results
+            review.old_results = agent.cache.old_results if agent.cache else None
 
             checked = await self._check(snapshot, agent, review, writer)
             cascade = await self._cascade(snapshot, agent, review)

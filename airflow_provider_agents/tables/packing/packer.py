@@ -56,7 +56,8 @@ class Packer:
         self._filling: defaultdict[Standing, _Filling] = defaultdict(_Filling)
         self._full: list[list[Member]] = []
         self._has_warned = False
-        agent.also_reuse(self._asker.empty)
+        if agent.cache:
+            agent.cache.also_reuse(self._asker.empty)
 
     async def add(self, row: Row, log: RowLog) -> None:
         """Take a row, and send the packs that are full."""
@@ -82,10 +83,10 @@ class Packer:
                 self._logger.warning(
                     "The agent or the prompt has changed, so the rows that were begun are asked again."
                 )
-        if member.standing != Standing() or (cached := await agent.cached_reply(member.row)) is None:
+        if not (agent.cache and member.standing == Standing() and (cached := await agent.cache.reply_to(member.row))):
             return False
         key, reply = cached
-        if key != agent.request_key(member.row):
+        if key != agent.cache.key_of(member.row):
             step = self._asker.reply_step(member, reply, request=key, reused=price_of(reply))
             for entry in (*member.rewind(), step):
                 await member.log.append(entry)
@@ -151,7 +152,8 @@ class Packer:
             outcome.has_steps = False  # The step that it then gets says that it waits alone.
         if not (has_packed_answer and outcome.raised and is_about_the_input(outcome.raised)):
             return await self._deliver(outcome)
-        await self._agent.withdraw(outcome)
+        if self._agent.cache:
+            await self._agent.cache.replies.withdraw(outcome.requests)
         steps = [*member.rewind(), member.set_back(member.standing.after_a_miss(), "Its answer was not valid.")]
         await self._journal.add_together(steps)
         for step in steps:

@@ -56,6 +56,7 @@ class PackAsker:
     def __init__(self, agent: RowRunner, journal: TableJournal, redact: Callable[[str], str]) -> None:
         assert agent.first
         self._agent = agent
+        self._cache = agent.cache
         self._first = agent.first
         self._journal = journal
         self._redact = redact
@@ -81,7 +82,8 @@ class PackAsker:
         async def request(entry: Entry) -> dict[str, Any]:
             reply = with_price(await self._model.request(messages, self._first.settings, sent.parameters))
             fill_reply(entry, JSON_CODEC.dump(ModelResponse, reply), messages, reply)
-            self._agent.stop_sharing(entry)
+            if self._cache and entry.request:
+                self._cache.replies.stop_sharing([entry.request])
             why = "The reply has no answer to any row."
             try:
                 require_whole(reply)
@@ -125,7 +127,7 @@ class PackAsker:
         return step
 
     def _reply_steps(self, member: Member, reply: ModelResponse, of_the_pack: Entry, pack: Row) -> list[Entry]:
-        key = of_the_pack.request and self._agent.key_among(of_the_pack.request, member.row)
+        key = self._cache.key_among(of_the_pack.request, member.row) if self._cache and of_the_pack.request else None
         step = self.reply_step(member, reply, request=key)
         step.shown["Asked with other rows in"] = pack.label
         return [*member.rewind(), step]
