@@ -25,12 +25,15 @@ class Cell:
     value: Any
     text: Any
     """What the database is to cast to the column's type. Bytes stay bytes."""
+    is_text: bool = False
+    """Whether its spelling counts, so that 02134 is not 2134."""
 
 
-def cell_of(value: Any, column: TableColumn, *, is_json: bool) -> Cell | None:
+def cell_of(value: Any, column: TableColumn, *, is_json: bool, is_text: bool = False) -> Cell | None:
     """Spell a value for a column, or raise `ValueError`.
 
     :param is_json: Whether the value's type is any JSON data, so that even a string or a number is written as JSON.
+    :param is_text: Whether its type is text. A decimal or a date comes as a string too.
     """
     if value is None:
         return None
@@ -49,7 +52,7 @@ def cell_of(value: Any, column: TableColumn, *, is_json: bool) -> Cell | None:
         with suppress(ArithmeticError):
             if abs((number := Decimal(str(value))).adjusted()) < 100:
                 return Cell(value, f"{number:f}")  # Not every database reads an exponent there.
-    return Cell(value, str(value))
+    return Cell(value, str(value), is_text)
 
 
 def is_kept(cell: Cell | None, stored: Any, column: TableColumn) -> bool:
@@ -94,7 +97,7 @@ def _equals(cell: Cell, stored: Any, column: TableColumn) -> bool:
     if isinstance(stored, bool) or (isinstance(cell.value, int) and isinstance(stored, int | float | Decimal)):
         return bool(stored == cell.value)
     if isinstance(stored, int | float | Decimal):
-        return _is_same_number(Decimal(cell.text), stored, column)
+        return str(stored) == cell.text if cell.is_text else _is_same_number(Decimal(cell.text), stored, column)
     if isinstance(stored, datetime) or column.kind in (datetime, Naive):
         moments = (datetime.fromisoformat(str(moment)) for moment in (cell.value, stored))
         return len(set(map(_in_utc, moments))) == 1

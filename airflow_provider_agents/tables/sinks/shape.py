@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any, NoReturn
 from uuid import UUID
 
+from airflow_provider_agents.databases.cells import Cell, cell_of
 from airflow_provider_agents.databases.schema import Naive, TableColumn
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.tables.row import OutputRow, Row
@@ -65,6 +66,12 @@ class Shape:
     @property
     def kinds(self) -> dict[str, type]:
         return {name: column.kind for name, column in self.columns.items()}
+
+    def cell(self, name: str, value: Any, column: TableColumn) -> Cell | None:
+        """Spell a value of a record for the table's column, or raise `ValueError`."""
+        own = self.columns.get(name, Column(str))
+        is_text = own.kind is str and own.declared in (None, str) and name not in self.keys
+        return cell_of(value, column, is_json=own.kind is dict, is_text=is_text)
 
     def records(self, it: OutputRow) -> list[dict[str, Any]]:
         """Return what stands in the destination for a row, by column. An error is one record, with no output."""

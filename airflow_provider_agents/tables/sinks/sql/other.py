@@ -13,7 +13,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.exc import DataError, IntegrityError, NoSuchTableError
 
-from airflow_provider_agents.databases.cells import cell_of, is_kept
+from airflow_provider_agents.databases.cells import is_kept
 from airflow_provider_agents.databases.schema import Naive, TableColumn, parts_of
 from airflow_provider_agents.tables.row import Key, OutputRow, Row
 from airflow_provider_agents.tables.sinks import Outside, TableSink
@@ -123,9 +123,7 @@ class SQLAlchemySink(TableSink):
             if column.kind is dict:  # SQLAlchemy has read it, where a driver gives JSON as text.
                 is_same = kept == meant[name]
             else:
-                is_same = is_kept(
-                    cell_of(meant[name], column, is_json=self._shape.columns[name].kind is dict), kept, column
-                )
+                is_same = is_kept(self._shape.cell(name, meant[name], column), kept, column)
             if not is_same:
                 raise ValueError(
                     f"{column.name} is {column.shown_type}, which would change {meant[name]!s:.60} to {kept!s:.60}"

@@ -9,7 +9,6 @@ from typing import TypeAlias, TypeVar
 
 from airflow_provider_agents.databases import connect, patiently
 from airflow_provider_agents.databases.base import Database
-from airflow_provider_agents.databases.cells import cell_of
 from airflow_provider_agents.databases.schema import TableColumn, TableName
 from airflow_provider_agents.databases.stage import Cells, Stage
 from airflow_provider_agents.databases.syntax import PARAMETER, STAGE
@@ -63,7 +62,6 @@ class StagedSink(TableSink):
         for key in self._keys:
             if (inexact := database.syntax.inexact_keys) and key.type.startswith(inexact):
                 refuse(name, f"{key.name} is {key.shown_type}, which is too inexact for a key")
-        self._is_json = {name for name, column in shape.columns.items() if column.kind is dict}
         self._with_errors: set[int] = set()
         """The positions of the rows that have one in the table."""
         stage = Stage(database, self._table, self._keys)
@@ -221,10 +219,7 @@ class StagedSink(TableSink):
             _apart_from_refusals(database, batch, check, refuse_key)
 
     def _cells(self, values: dict[str, object]) -> Cells:
-        columns = self._columns
-        return [
-            cell_of(values[name], columns[name], is_json=name in self._is_json) for name in columns if name in values
-        ]
+        return [self._shape.cell(name, values[name], it) for name, it in self._columns.items() if name in values]
 
     def _batches(
         self,
