@@ -66,12 +66,13 @@ class ColumnType:
             raise ValueError("a number is no date. Write it as 2026-01-31")
         errors = []
         for reading in self._readings(cell if text is None else text):
-            try:
-                self._adapter.validate_python(reading, strict=False, by_name=True, extra=self._extra)
+            try:  # It is kept and compared as JSON data, in which a decimal, for one, is no longer a number.
+                data = to_jsonable_python(reading, serialize_unknown=True)
+                self._adapter.validate_python(data, strict=False, by_name=True, extra=self._extra)
             except (ValueError, TypeError, ArithmeticError, LookupError) as error:
                 errors.append(error)
             else:  # Its validators have their say when it is compared, and only then.
-                return to_jsonable_python(reading, serialize_unknown=True)
+                return data
         raise ValueError(summarize_error(errors[0]))
 
     def are_equal(self, expected: Any, got: Any) -> bool:
@@ -109,7 +110,7 @@ class ColumnType:
         yield cell
         yield self._respelled(cell)
         text = str(int(cell) if isinstance(cell, float | Decimal) and cell % 1 == 0 else cell)
-        if self._kind is str and not isinstance(cell, list | dict):
+        if not isinstance(cell, list | dict):
             yield text
         yield from (it for it in self._choices if not isinstance(it, str) and str(it) == text)
 
