@@ -46,10 +46,8 @@ def print_run(run: RunView) -> None:
         f"{TaskIdentity.of(run)}: {run.state}, try {run.tries}, {timed(run.seconds, run.usage)}", *run.notes, sep="\n"
     )
     if (progress := run.progress) and progress.rows:
-        done = progress.done + progress.answered
-        print(
-            f"Rows: {done:,} of {progress.rows:,} done, {progress.errors:,} with errors, {progress.waiting:,} waiting"
-        )
+        done = f"{progress.with_an_output:,} of {progress.rows:,} done"
+        print(f"Rows: {done}, {progress.errors:,} with errors, {progress.waiting:,} waiting")
     if run.failure and run.table:  # It is the last of very many steps too.
         print(_text_of(run.failure).lstrip())
     if run.partial_cost:

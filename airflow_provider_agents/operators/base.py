@@ -31,7 +31,7 @@ from airflow_provider_agents.journal.scope import OnDivergence
 from airflow_provider_agents.moving import refuse_lacking
 from airflow_provider_agents.operators import lineage
 from airflow_provider_agents.operators.attempts import log_context, note_success
-from airflow_provider_agents.operators.failures import final_failure
+from airflow_provider_agents.operators.failures import fill_in_reset_command, final_failure
 from airflow_provider_agents.operators.link import AgentRunLink
 from airflow_provider_agents.operators.metrics import Metrics
 from airflow_provider_agents.operators.rendering import templates_in
@@ -278,6 +278,7 @@ class BaseAgentOperator(BaseOperator):
         except (TaskAwaitingInput, TaskDeferred):
             raise
         except BaseException as error:
+            fill_in_reset_command(error, ti)
             journal.head.failure = logger.failure(error)
             if failure := final_failure(error, ti, limit_is_spent=journal.limit_is_spent):
                 raise failure from error

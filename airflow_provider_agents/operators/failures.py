@@ -67,6 +67,13 @@ def final_failure(error: BaseException, ti: Any, *, limit_is_spent: bool) -> Air
     return None
 
 
+def fill_in_reset_command(error: BaseException, ti: Any) -> None:
+    """An error is worded where its task is not known."""
+    match error.args:
+        case [str(text)] if RESET_COMMAND in text:
+            error.args = (text.replace(RESET_COMMAND, TaskIdentity.of(ti).reset_command),)
+
+
 def _failure(
     error: BaseException, ti: Any, way_out: str = "", kind: type[_Final] | None = None
 ) -> AirflowFailException:

@@ -42,6 +42,10 @@ class Progress(BaseModel, defer_build=True):
     saved: Usage = Usage()
     """What the cached replies cost when they were bought."""
 
+    @property
+    def with_an_output(self) -> int:
+        return self.done + self.answered
+
     def with_known_cost(self, spent: Usage) -> Usage:
         """A run that reused every row was free, though no model has told it a price."""
         return Usage(cost=Decimal(0)) if 0 < self.rows == self.reused + self.inferred and not spent.requests else spent

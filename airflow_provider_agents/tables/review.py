@@ -120,7 +120,7 @@ class RowReview:
         here = [row["id"] for row in rows if row["id"] in self.held]
         covered = sum(row.get("covers", 1) for row in rows)
         subject = f"{title} {len(rows)} row{'s' * (len(rows) != 1)}"
-        subject += f", which stand for {covered}" if covered > len(rows) else ""
+        subject += f", which stand{'s' * (len(rows) == 1)} for {covered}" if covered > len(rows) else ""
         subject += f", of {len(self.held)} that wait" if len(self.held) > len(rows) else ""
         is_a_check = any(self.held.first(draft_id)[0].row.needs_review for draft_id in here)
         self._hitl.allows_edits = self._spec.allows_edits or is_a_check

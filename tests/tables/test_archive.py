@@ -163,6 +163,7 @@ def test_a_retry_on_another_worker_says_what_is_missing_and_asks_nothing(lite, s
     with pytest.raises(JournalError, match=f"{socket.gethostname()} began .* storage that they all reach") as raised:
         instance.attempt()
     assert (str(storage) in str(raised.value), len(model.requests)) == (True, 30)
+    assert f"`airflow agents reset {instance.dag_id} {instance.run_id} t`" in str(raised.value)
     (tmp_path / "the other worker").rename(storage)
     retry(instance).attempt()
     assert (labels(lite), len(model.requests)) == (BODIES, 40 if durable else 70)
