@@ -12,7 +12,7 @@ from tests.databases import test_source_and_sink
 from tests.databases.test_source_and_sink import by_prompt, label
 from tests.support.tables import embedding
 
-pytestmark = pytest.mark.server
+pytestmark = pytest.mark.heavy
 
 shop = test_source_and_sink.shop
 

@@ -23,7 +23,7 @@ from airflow_provider_agents.testing import ScriptedModel, run_task
 from airflow_provider_agents.values.columns import layout_for
 from tests.support.tables import labelling, notes
 
-pytestmark = pytest.mark.server
+pytestmark = pytest.mark.heavy
 
 AWKWARD = "Größe 😀 İ 'a' \"b\" \\n 100% %s ? :x $1 {y} \r\n\t "
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.selection import skip_if_quick
 from tests.support import llm
 
 WORKERS_CREDENTIALS = """
@@ -12,8 +13,9 @@ WORKERS_CREDENTIALS = """
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(request, monkeypatch):
     """A model server, on a worker that has credentials of its own for every vendor."""
+    skip_if_quick(request)
     with llm.serving() as server:
         for name in WORKERS_CREDENTIALS.split():
             monkeypatch.setenv(name, "the-workers-key")

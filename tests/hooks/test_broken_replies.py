@@ -23,7 +23,7 @@ from tests.support.agents import agent
 from tests.support.llm import ending_with
 from tests.support.tables import labelling, notes
 
-pytestmark = [pytest.mark.server, pytest.mark.airflow]
+pytestmark = pytest.mark.airflow
 
 PROTOCOLS = ["openai-chat", "openai", "anthropic", "google", "bedrock"]
 SETTINGS = {"model_settings": {"max_tokens": 100}}

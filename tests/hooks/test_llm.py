@@ -10,7 +10,7 @@ from airflow_provider_agents.hooks.llm import AgentsLLMHook
 from airflow_provider_agents.testing import run_task
 from tests.support.agents import Log, agent
 
-pytestmark = [pytest.mark.server, pytest.mark.airflow]
+pytestmark = pytest.mark.airflow
 
 
 @pytest.mark.parametrize("conn_type", ["agents_llm", "pydanticai"])

@@ -11,7 +11,7 @@ from airflow_provider_agents.hooks.llm_provider import _is_vendors_own
 from airflow_provider_agents.testing import run_task
 from tests.support.agents import agent
 
-pytestmark = [pytest.mark.server, pytest.mark.airflow]
+pytestmark = pytest.mark.airflow
 
 REGION = {"region_name": "eu-west-1"}
 VENDORS = {
