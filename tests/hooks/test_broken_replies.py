@@ -316,6 +316,7 @@ def changes_of(reply):
     return changes | {f"body {body}": body for body in (None, {}, [], "hello", 7)}
 
 
+@pytest.mark.slow
 def test_whatever_one_thing_changes_in_a_reply_the_row_is_right_or_the_try_fails(server, speaking, new_db, monkeypatch):
     """The seed decides for each change whether it meets the row once, or each time that it is asked."""
     monkeypatch.setattr("airflow_provider_agents.models.pace.PATIENCE", 0)

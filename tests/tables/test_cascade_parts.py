@@ -4,6 +4,7 @@ import json
 import math
 import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -173,20 +174,21 @@ def test_a_search_goes_on_while_a_tenth_of_its_rows_have_the_label(found, asked,
 
 
 @pytest.mark.parametrize(
-    ("labels", "dropped"),
+    ("make", "dropped"),
     [
-        (tally("b" * 19, "a" * 60 + "c" * 40, ["aa"] * 7 + ["ac", "cb", "cb"]), "c"),
-        (tally("b" * 20, "a" * 60 + "c" * 40, ["aa"] * 7 + ["ac", "cb", "cb"]), ""),
-        (tally("b", "a" * 60 + "c" * 40, ["aa"] * 9 + ["cb"]), ""),
-        (tally("a" * 10 + "b" * 10, "a" * 10 + "c" * 71, at_random="aaaaaaaabb?"), "c"),
-        (tally("a" * 10 + "b" * 10, "a" * 10 + "c" * 70, at_random="aaaaaaaabb"), ""),
-        (tally("a" * 10 + "b", "a" * 10 + "c" * 70, at_random="aab"), ""),
-        (tally("a" * 10 + "bb", "ab" + "c" * 70, at_random="abb"), ""),
+        (partial(tally, "b" * 19, "a" * 60 + "c" * 40, ["aa"] * 7 + ["ac", "cb", "cb"]), "c"),
+        (partial(tally, "b" * 20, "a" * 60 + "c" * 40, ["aa"] * 7 + ["ac", "cb", "cb"]), ""),
+        (partial(tally, "b", "a" * 60 + "c" * 40, ["aa"] * 9 + ["cb"]), ""),
+        (partial(tally, "a" * 10 + "b" * 10, "a" * 10 + "c" * 71, at_random="aaaaaaaabb?"), "c"),
+        (partial(tally, "a" * 10 + "b" * 10, "a" * 10 + "c" * 70, at_random="aaaaaaaabb"), ""),
+        (partial(tally, "a" * 10 + "b", "a" * 10 + "c" * 70, at_random="aab"), ""),
+        (partial(tally, "a" * 10 + "bb", "ab" + "c" * 70, at_random="abb"), ""),
     ],
 )
-def test_guesses_do_not_stand_that_would_hide_most_rows_of_a_label(labels, dropped):
-    is_kept, notes = labels[0].without_lost_labels(labels[1])
-    assert {"abc"[number] for number in labels[1].outputs[~is_kept]} == set(dropped)
+def test_guesses_do_not_stand_that_would_hide_most_rows_of_a_label(make, dropped):
+    labels, inferred = make()
+    is_kept, notes = labels.without_lost_labels(inferred)
+    assert {"abc"[number] for number in inferred.outputs[~is_kept]} == set(dropped)
     assert notes == ['Most rows with "b" would be lost, so those that may have it are asked.'] * len(dropped)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from decimal import Decimal
+from functools import partial
 
 import jsonschema
 import pytest
@@ -170,17 +171,17 @@ def sizes(most_rows, settings=None, model=None, log=None):
 
 
 @pytest.mark.parametrize(
-    ("packs", "prompt_bytes", "rows"),
+    ("make", "prompt_bytes", "rows"),
     [
-        (sizes(40), 2, 40),
-        (sizes(40), 3 * 7874 - 1, 10),
-        (sizes(40, model=TestModel(profile={"context_window": 2000})), 3 * 94 - 1, 5),
-        (sizes(40, {"max_tokens": 200}), 2, 10),
-        (sizes(40, model=TestModel(settings={"max_tokens": 400})), 2, 20),
+        (partial(sizes, 40), 2, 40),
+        (partial(sizes, 40), 3 * 7874 - 1, 10),
+        (partial(sizes, 40, model=TestModel(profile={"context_window": 2000})), 3 * 94 - 1, 5),
+        (partial(sizes, 40, {"max_tokens": 200}), 2, 10),
+        (partial(sizes, 40, model=TestModel(settings={"max_tokens": 400})), 2, 20),
     ],
 )
-def test_a_pack_fills_four_fifths_of_the_context_and_of_the_reply(packs, prompt_bytes, rows):
-    assert 1 / packs.share_taken("x" * prompt_bytes) == pytest.approx(rows)
+def test_a_pack_fills_four_fifths_of_the_context_and_of_the_reply(make, prompt_bytes, rows):
+    assert 1 / make().share_taken("x" * prompt_bytes) == pytest.approx(rows)
 
 
 def test_it_learns_how_long_answers_are():

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -143,16 +144,16 @@ def kept(given, rows=COLUMNS, key=("id",), also=(), **options):
 
 
 @pytest.mark.parametrize(
-    ("values", "columns"),
+    ("make", "columns"),
     [
-        (kept("{body}"), ["ID", "Body"]),
-        (kept("{api_key}", also=["tags"]), ["ID", "api_key", "tags"]),
-        (kept(str), ["ID", "Body", "tags"]),
-        (kept(str, key=["api_key"]), list(VALUES)),
+        (partial(kept, "{body}"), ["ID", "Body"]),
+        (partial(kept, "{api_key}", also=["tags"]), ["ID", "api_key", "tags"]),
+        (partial(kept, str), ["ID", "Body", "tags"]),
+        (partial(kept, str, key=["api_key"]), list(VALUES)),
     ],
 )
-def test_a_recording_keeps_the_values_that_a_prompt_may_use_and_no_secret_it_may_not(values, columns):
-    found = values.of(0, VALUES)["values"]
+def test_a_recording_keeps_the_values_that_a_prompt_may_use_and_no_secret_it_may_not(make, columns):
+    found = make().of(0, VALUES)["values"]
     assert (list(found), found.get("Body", "a ***")) == (columns, "a ***")
 
 

@@ -1,6 +1,7 @@
 """What a table task says in its log, and what it does again after an edit, a wait or a crash."""
 
 import re
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Literal
 
@@ -10,16 +11,19 @@ from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
 from pydantic import BaseModel
 from pydantic_ai import Agent, FunctionToolset
 
+from airflow_provider_agents.tables.decisions import decision_key
 from airflow_provider_agents.testing import ScriptedModel, approve, call, edit, reject, run_task
 from airflow_provider_agents.testing.task import Instance
 from tests.support.agents import clear, killed_after, retry, unnoticed_success, waits
+from tests.support.journals import step
 from tests.support.packs import prompts_sent
 from tests.support.tables import labelling, notes, refused
 from tests.support.topics import TOPICS, texts_by_topic
 
 
 @pytest.fixture
-def lite(new_db, storage):
+def lite(new_db, storage, monkeypatch):
+    monkeypatch.setattr("airflow_provider_agents.tables.progress._LOG_EVERY_SECONDS", 3600)
     return notes(new_db("sqlite"), "abcdef")
 
 
@@ -29,7 +33,7 @@ def shouting(**tokens):
 
 def said(log):
     """Return the lines since the last call, without times and paths."""
-    lines = [re.sub(r"[\d.]+ s\b|file:\S+", "…", line) for line in log if "Time left" not in line]
+    lines = [re.sub(r"[\d.]+ s\b|file:\S+", "…", line) for line in log]
     log.clear()
     return lines
 
@@ -350,3 +354,57 @@ def test_a_cascade_says_what_each_round_is_for_and_what_a_later_night_takes_from
     assert 603 * (1 - again["agreement"]) == pytest.approx(600 * (1 - output["agreement"]), abs=0.1)
     _, text = night(list(texts)[603:])
     assert f"The cascade learns from {output['asked'] + 3} answers of earlier runs." in text
+
+
+def test_an_outage_in_one_part_begins_no_more_and_the_retry_counts_no_row_as_replayed(lite, log):
+    notes(lite, ["\n\n".join(f"Paragraph {n}. " + "x" * 50 for n in range(5))])
+    outages = [ConnectionError()]
+    model = ScriptedModel(
+        lambda turn: outages.pop() if outages and "Paragraph 1" in turn.prompt else [turn.prompt[-99:]]
+    )
+    task = labelling(split="body", max_prompt_tokens=30, output_type=list[str], durable=True, concurrency=1)
+    with pytest.raises(ConnectionError):
+        (instance := Instance(task, model)).attempt()
+    assert (len(model.requests), said(log)[0]) == (
+        2,
+        "Row id=0 failed, so no more are begun. Those under way will finish.",
+    )
+    retry(instance).attempt()
+    assert (len(model.requests), said(log)[0][:32]) == (6, "1 of 1 rows written, 0 replayed,")
+
+
+@pytest.mark.parametrize(
+    ("left", "said"),
+    [
+        ("abcd", None),
+        ("abc", None),
+        ("ab", r"4 of the 6 rows of labels, which is over 50%, .* Check the source\. "),
+        ("", "none of its keys"),
+    ],
+)
+def test_up_to_half_of_a_table_is_deleted(lite, left, said):
+    run_task(task := labelling(delete_missing=True), shouting())
+    lite(f"DELETE FROM notes WHERE id >= {len(left)}")
+    with pytest.raises(AirflowFailException, match=said) if said else nullcontext():
+        run_task(task, shouting())
+    assert len(lite("SELECT * FROM labels")) == (6 if said else len(left))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_the_same"),
+    [('{"b": 1.0, "a": 2}', '{"a": 2,  "b": 1.0}', True), ("0.10000000000000000001", "0.1", False), ("a", "b", False)],
+)
+def test_a_decision_is_on_what_the_model_said_however_its_json_is_laid_out(first, second, is_the_same):
+    for part in {"part_kind": "text"}, {"part_kind": "tool-call", "tool_name": "final"}:
+        keys = {decision_key("p", step(data={"parts": [part | {"content": it, "args": it}]})) for it in (first, second)}
+        assert (len(keys) == 1) == is_the_same
+
+
+@pytest.mark.heavy
+def test_a_row_is_stopped_after_fifty_requests_of_its_own(lite):
+    notes(lite, ["loop", "a"])
+    model = ScriptedModel(*[lambda turn: call("shout", text="x") if turn.prompt == "loop" else "done"] * 99)
+    run_task(
+        labelling(toolsets=[FunctionToolset([shout])], on_row_error="record", usage_limits={"request_limit": 99}), model
+    )
+    assert (len(model.requests), "request_limit of 50" in lite("SELECT max(row_error) FROM labels")[0][0]) == (51, True)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
+from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Literal, NotRequired
 
@@ -55,67 +56,68 @@ def column(kind, name="result", make=layout_for):
 
 
 @pytest.mark.parametrize(
-    ("of", "cell", "right", "wrong"),
+    ("make", "cell", "right", "wrong"),
     [
-        (column(str), " e\u0301\r\nb ", "é\nb ", "é b"),
-        (column(str), 7.0, "7", "7.0"),
-        (column(str), Decimal("7.5"), "7.5", "7"),
-        (column(str | None), "NULL", None, ""),
-        (column(str | None), "null", "Null", "nil"),
-        (column(Literal["null", "a"] | None), "null", "null", None),
-        (column(Literal["null", "a"] | None), "NULL", None, "null"),
-        (column(int), " 7 ", 7, 8),
-        (column(float), "1.000", 1, 1000),
-        (column(Decimal), 19.9, "19.90", "19.91"),
-        (column(date), date(2026, 1, 31), "2026-01-31", "2026-01-30"),
-        (column(Team), "GRÖSSE", "Größe", "billing"),
-        (column(Literal["only"]), "Only", "only", "other"),
-        (column(Literal[1, 2]), "2", 2, 1),
-        (column(Literal[1, "a"]), Decimal("1.0"), 1, "a"),
-        (column(Literal[1, 2]), Decimal(1), 1, 2),
-        (column(bool), Decimal("1.00"), True, False),
-        (column(Literal["1", 2]), "1", "1", 2),
-        (column(set[int]), "[2, 1]", [1, 2], [1]),
-        (column(list[int]), "[2, 1]", [2, 1], [1, 2]),
+        (partial(column, str), " e\u0301\r\nb ", "é\nb ", "é b"),
+        (partial(column, str), 7.0, "7", "7.0"),
+        (partial(column, str), Decimal("7.5"), "7.5", "7"),
+        (partial(column, str | None), "NULL", None, ""),
+        (partial(column, str | None), "null", "Null", "nil"),
+        (partial(column, Literal["null", "a"] | None), "null", "null", None),
+        (partial(column, Literal["null", "a"] | None), "NULL", None, "null"),
+        (partial(column, int), " 7 ", 7, 8),
+        (partial(column, float), "1.000", 1, 1000),
+        (partial(column, Decimal), 19.9, "19.90", "19.91"),
+        (partial(column, date), date(2026, 1, 31), "2026-01-31", "2026-01-30"),
+        (partial(column, Team), "GRÖSSE", "Größe", "billing"),
+        (partial(column, Literal["only"]), "Only", "only", "other"),
+        (partial(column, Literal[1, 2]), "2", 2, 1),
+        (partial(column, Literal[1, "a"]), Decimal("1.0"), 1, "a"),
+        (partial(column, Literal[1, 2]), Decimal(1), 1, 2),
+        (partial(column, bool), Decimal("1.00"), True, False),
+        (partial(column, Literal["1", 2]), "1", "1", 2),
+        (partial(column, set[int]), "[2, 1]", [1, 2], [1]),
+        (partial(column, list[int]), "[2, 1]", [2, 1], [1, 2]),
         (
-            column(list[Line]),
+            partial(column, list[Line]),
             '[{"team": "BILLING", "count": "2", "tags": ["b", "a"]}]',
             [{"team": "billing", "count": 2, "tags": ["a", "b"]}],
             [{"team": "billing"}],
         ),
-        (column(list[Line]), [{"Team": "BILLING"}], [{"team": "billing", "count": 1}], "no list"),
-        (column(list[Open]), '[{"any": 1}]', [{"any": 1}], [{"any": 2}]),
-        (column(list[Computed]), '[{"count": 1, "double": 2}]', [{"count": 1}], [{"count": 2}]),
-        (column(Computed, "double"), "4", 4, 2),
-        (column(Annotated[Line, "a mark"], "team"), "Billing", "billing", "Größe"),
-        (column(Typed, "team"), "Billing", "billing", "Größe"),
-        (column(Plain, "team"), "Billing", "billing", "Größe"),
-        (column(list[Line], "team", layout_of_items), '["Billing"]', ["billing"], []),
+        (partial(column, list[Line]), [{"Team": "BILLING"}], [{"team": "billing", "count": 1}], "no list"),
+        (partial(column, list[Open]), '[{"any": 1}]', [{"any": 1}], [{"any": 2}]),
+        (partial(column, list[Computed]), '[{"count": 1, "double": 2}]', [{"count": 1}], [{"count": 2}]),
+        (partial(column, Computed, "double"), "4", 4, 2),
+        (partial(column, Annotated[Line, "a mark"], "team"), "Billing", "billing", "Größe"),
+        (partial(column, Typed, "team"), "Billing", "billing", "Größe"),
+        (partial(column, Plain, "team"), "Billing", "billing", "Größe"),
+        (partial(column, list[Line], "team", layout_of_items), '["Billing"]', ["billing"], []),
     ],
 )
-def test_a_cell_stands_for_one_value_of_the_columns_type(of, cell, right, wrong):
+def test_a_cell_stands_for_one_value_of_the_columns_type(make, cell, right, wrong):
+    of = make()
     assert (of.are_equal(of.read(cell), right), of.are_equal(of.read(cell), wrong)) == (True, False)
 
 
 @pytest.mark.parametrize(
-    ("of", "cell", "said"),
+    ("make", "cell", "said"),
     [
-        (column(int), "1.000", "its point could part thousands or a fraction"),
-        (column(date), 46053, "a number is no date"),
-        (column(date), " 46053 ", "a number is no date"),
-        (column(str), ["a"], "valid string"),
-        (column(Literal["ab", "aB"]), "AB", "'ab' or 'aB'"),
-        (column(list[Line]), '[{"team": "billing", "cuont": 2}]', "cuont"),
-        (column(list[int]), "[1", "valid list"),
-        (column(list[int]), "[" * 9999, "valid list"),
-        (column(Typed, "team"), "other", "'billing'"),
-        (column(Plain, "team"), "other", "'billing'"),
+        (partial(column, int), "1.000", "its point could part thousands or a fraction"),
+        (partial(column, date), 46053, "a number is no date"),
+        (partial(column, date), " 46053 ", "a number is no date"),
+        (partial(column, str), ["a"], "valid string"),
+        (partial(column, Literal["ab", "aB"]), "AB", "'ab' or 'aB'"),
+        (partial(column, list[Line]), '[{"team": "billing", "cuont": 2}]', "cuont"),
+        (partial(column, list[int]), "[1", "valid list"),
+        (partial(column, list[int]), "[" * 9999, "valid list"),
+        (partial(column, Typed, "team"), "other", "'billing'"),
+        (partial(column, Plain, "team"), "other", "'billing'"),
     ],
     ids=range(10),
 )
-def test_one_that_could_be_another_or_is_none_is_refused(of, cell, said):
+def test_one_that_could_be_another_or_is_none_is_refused(make, cell, said):
     with pytest.raises(ValueError, match=said):
-        of.read(cell)
+        make().read(cell)
 
 
 def test_what_counts_as_an_empty_cell():
