@@ -65,7 +65,6 @@ def priced(turn):
         ({"text": "id=599"}, "WHERE id = 599"),
         ({"having": {"state": "failed"}}, "WHERE 0"),
     ],
-    ids=str,
 )
 @pytest.mark.heavy
 def test_a_selection_has_the_rows_that_sql_gives_after_a_crash_too(lite, monkeypatch, selection, sql):
