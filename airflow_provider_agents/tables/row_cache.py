@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_ai import ModelResponse
 
 from airflow_provider_agents.errors import UnusableFile
+from airflow_provider_agents.journal.entries import Head
 from airflow_provider_agents.journal.requests import Request
 from airflow_provider_agents.migrations.reuse_1 import OldResults
 from airflow_provider_agents.models.cached import ReplyCache
@@ -49,6 +50,11 @@ class RowCache:
         self._attach = attach
         self._key_by_prompt = keys.by_prompt(first.with_prompt)
         self._packed_folder: str | None = None
+
+    async def find_old_results(self, head: Head) -> None:
+        """Also take the results that an earlier release kept for this agent."""
+        first = self._first
+        self.old_results = await OldResults.open(self._spec, first.terms, first.parameters, self.replies.store, head)
 
     def also_reuse(self, packed: Request) -> None:
         """Take answers from earlier requests like this one, where a row has none of its own."""

@@ -23,7 +23,6 @@ from airflow_provider_agents.journal.requests import Request
 from airflow_provider_agents.journal.scope import Scope, Work
 from airflow_provider_agents.journal.world import world
 from airflow_provider_agents.migrations import journal_2
-from airflow_provider_agents.migrations.reuse_1 import OldResults
 from airflow_provider_agents.models.cached import ReplyCache
 from airflow_provider_agents.models.causes import is_about_the_input
 from airflow_provider_agents.models.request_keys import RequestKeys, hash_of_definition
@@ -88,10 +87,8 @@ class RowRunner:
                 if isinstance(toolset, AbstractToolset):
                     await world().act_async(partial(toolsets.enter_async_context, toolset))
             await self._prepare(rows, may_skip_the_agent=may_skip_the_agent, needs_first=needs_first)
-            if self.first and self.cache:
-                self.cache.old_results = await OldResults.open(
-                    spec, self.first.terms, self.first.parameters, self.cache.replies.store, self._journal.head
-                )
+            if self.cache:
+                await self.cache.find_old_results(self._journal.head)
             yield
 
     async def with_cheaper_model(self, model: Model, rows: Iterable[Row]) -> RowRunner:

@@ -133,6 +133,21 @@ def test_text_is_refused_where_sqlite_would_make_another_number_of_it_and_a_deci
     assert lite("SELECT * FROM labels") == [(3, "é"), (4, 12 if kind == "STRING" else 1.1)]
 
 
+@pytest.mark.parametrize("kind", ["STRING", "VARIANT"])
+@pytest.mark.parametrize(("key", "changed"), [("1.10", "1.1"), ("02134", "2134"), ("1e3", "1000"), ("5.0", "5")])
+def test_a_text_key_is_refused_where_sqlite_would_make_another_number_of_it(new_db, kind, key, changed):
+    (lite := new_db("sqlite"))(f"CREATE TABLE labels (id {kind}, result TEXT)")
+    with pytest.raises(AgentConfigError, match=f"id is {kind}, which would change the key '{key}' to {changed}"):
+        write(sink([key], kind=str), {key: "a"})
+    assert lite("SELECT * FROM labels") == []
+
+
+def test_a_text_key_may_be_a_decimal_in_a_column_of_decimals(lite):
+    lite("CREATE TABLE labels (id NUMERIC, result TEXT)")
+    assert write(sink(["1.10"], kind=str), {"1.10": "a"}) == ({}, 1)
+    assert lite("SELECT * FROM labels") == [(1.1, "a")]
+
+
 def test_a_row_that_a_trigger_drops_is_refused(lite):
     lite("CREATE TABLE labels (id INTEGER, result TEXT)")
     lite("CREATE TRIGGER t BEFORE INSERT ON labels WHEN new.id = 2 BEGIN SELECT RAISE(IGNORE); END")

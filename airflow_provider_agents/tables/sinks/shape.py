@@ -62,6 +62,9 @@ class Shape:
         self.columns |= {name: replace(c, nullable=c.nullable or record_errors) for name, c in layout.columns.items()}
         self.columns |= {name: Column(kind, True) for name, kind in PROVENANCE.items() if name in origin}
         self.columns |= {ERROR: Column(str, True)} if record_errors else {}
+        written = dict.fromkeys((*PROVENANCE, ERROR), Column(str)) | self.columns
+        self._json = {name for name, it in written.items() if it.kind is dict}
+        self._text = {name for name, it in written.items() if it.kind is str and it.declared in (None, str)}
 
     @property
     def kinds(self) -> dict[str, type]:
@@ -69,9 +72,8 @@ class Shape:
 
     def cell(self, name: str, value: Any, column: TableColumn) -> Cell | None:
         """Spell a value of a record for the table's column, or raise `ValueError`."""
-        own = self.columns.get(name, Column(str))
-        is_text = own.kind is str and own.declared in (None, str) and name not in self.keys
-        return cell_of(value, column, is_json=own.kind is dict, is_text=is_text)
+        may_be_a_number = name in self.key_types and column.kind in (int, float, Decimal)  # A CSV has only text.
+        return cell_of(value, column, is_json=name in self._json, is_text=name in self._text and not may_be_a_number)
 
     def records(self, it: OutputRow) -> list[dict[str, Any]]:
         """Return what stands in the destination for a row, by column. An error is one record, with no output."""
