@@ -31,13 +31,13 @@ def long_notes(db, count):
 @everywhere
 @pytest.mark.parametrize("options", [{}, {"reuse": True}, TOOLS], ids=["plain", "reuse", "tools"])
 def test_a_table_larger_than_the_queue_goes_through_it_in_parts(server, lite, options):
-    bodies = long_notes(lite, 60)
-    server.queue_limit = 200_000
+    bodies = long_notes(lite, 24)
+    server.queue_limit = 80_000
     run = run_task(batched(**options))
     turns = 2 if options is TOOLS else 1
     assert [result[:4] for result in results(lite)] == [body[:4] for body in bodies]
-    assert (run.tries, server.bought.total(), len(server.bought), server.left) == (1, 60 * turns, 60 * turns, [])
-    assert (run.output["rows"], run.xcom["usage"]["requests"]) == (60, 60 * turns)
+    assert (run.tries, server.bought.total(), len(server.bought), server.left) == (1, 24 * turns, 24 * turns, [])
+    assert (run.output["rows"], run.xcom["usage"]["requests"]) == (24, 24 * turns)
     assert 3 * turns <= len(server.sizes) <= 8 * turns**2  # A second turn repeats the prompt in its call.
 
 

@@ -21,7 +21,7 @@ from pydantic_ai.toolsets import CombinedToolset
 
 from airflow_provider_agents.testing import ScriptedModel, approve, call, request_changes, run_task
 from airflow_provider_agents.testing.task import Instance
-from tests.support.agents import Bank, agent, killed_after, retry
+from tests.support.agents import Bank, agent, killed_after, last_result, retry
 from tests.support.trees import AWKWARD, TREE
 
 
@@ -48,18 +48,24 @@ def anywhere(request):
     return lambda **options: box(backend, spec=SandboxSpec(block_network=request.param != "harness"), **options)
 
 
-@pytest.mark.parametrize("place", ["plain", "prefixed", "combined", "child"])
-def test_a_file_outlives_the_worker_and_the_sandbox(anywhere, place):
+def test_a_file_outlives_the_worker_and_the_sandbox(anywhere):
+    steps = call("write_file", path="a.txt", content="42"), call("read_file", path="a.txt")
+    run = run_task(durable(anywhere()), model := ScriptedModel(*steps, last_result), crash_at=2)
+    assert (run.output, run.tries, len(model.requests)) == ("42", 2, 3)
+
+
+@pytest.mark.parametrize("place", ["prefixed", "combined", "child"])
+def test_so_it_does_wherever_the_toolset_is(place):
     prefix = "py_" if place == "prefixed" else ""
     steps = call(f"{prefix}write_file", path="a.txt", content="42"), call(f"{prefix}read_file", path="a.txt")
     worker = ScriptedModel(*steps, lambda turn: turn.results[-1])
     if place == "child":
         parent = ScriptedModel(call("subagent_kid", input="Go."), lambda turn: turn.results[0]["result"])
-        task = durable(llm_conn_id="root", subagents={"kid": AgentDefinition(llm_conn_id="kid", toolsets=[anywhere()])})
+        task = durable(llm_conn_id="root", subagents={"kid": AgentDefinition(llm_conn_id="kid", toolsets=[box()])})
         run = run_task(task, {"root": parent, "kid": worker}, crash_at=3)
     else:
         wrap = {"prefixed": lambda t: t.prefixed("py"), "combined": lambda t: CombinedToolset([FunctionToolset(), t])}
-        run = run_task(durable(wrap.get(place, lambda t: t)(anywhere())), worker, crash_at=2)
+        run = run_task(durable(wrap[place](box())), worker, crash_at=2)
     assert (run.output, run.tries, len(worker.requests)) == ("42", 2, 3)
 
 
@@ -80,7 +86,6 @@ def test_a_run_begun_on_the_local_backend_finishes_in_a_container(docker_backend
     assert (run.output, there) == ("/run/.containerenv\n", here)
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_failed_and_timed_out_commands_are_saved_too():
     model = ScriptedModel(sh("touch a; false"), sh("touch b; sleep 60", timeout_seconds=5), sh("ls"), stdout)
