@@ -18,7 +18,7 @@ export AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION := False
 export PYDANTIC_AI_NO_VERSION_CHECK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui quick test cluster databases kubernetes mutants lint bench chaos shell constraints bubblewrap
+.PHONY: demo ui quick test cluster database-tools databases kubernetes mutants lint bench chaos shell constraints bubblewrap
 
 demo: $(AIRFLOW_HOME)/.ready bubblewrap
 	@$(VENV)/bin/python scripts/check-sandbox
@@ -35,10 +35,12 @@ test: $(READY) .local/wheels/.ready bubblewrap
 	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup -m 'not cluster and not lint $(if $(NEXT),and airflow)' $(ARGS)
 
 cluster: $(READY) bubblewrap
-	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup -m cluster tests/e2e $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup -m 'cluster $(if $(NEXT),and airflow)' tests/e2e $(ARGS)
 
-databases: .venv-databases/.ready .local/azurite/.ready .local/pgvector/.ready bubblewrap
+database-tools: .venv-databases/.ready .local/azurite/.ready .local/pgvector/.ready
 	@scripts/need postgresql mariadb-server
+
+databases: database-tools bubblewrap
 	.venv-databases/bin/pytest --numprocesses 2 --dist loadgroup --all-databases tests/databases tests/test_storage.py $(ARGS)
 
 kubernetes: $(READY) bubblewrap

@@ -13,7 +13,7 @@ from tests.support import browser as browsing
 from tests.support.browser import LAPTOP, PHONE, photograph, press
 from tests.support.expected import MARKUP
 
-pytestmark = [pytest.mark.cluster, pytest.mark.airflow, pytest.mark.xdist_group("table page"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("table page"), pytest.mark.timeout(600)]
 browser, cookies_of, log_in = browsing.browser, browsing.cookies_of, browsing.log_in
 
 BODIES = [

@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 
 from tests.support import batch_api
-from tests.support.airflow import Airflow
 
 pytestmark = [pytest.mark.cluster, pytest.mark.airflow]
 
@@ -24,12 +23,11 @@ with DAG("labels"):
 
 
 @pytest.mark.parametrize("command", ["clean", "reset"])
-def test_a_batch_is_cancelled_through_the_connection_of_its_dags_team(tmp_path, command):
-    (dags := tmp_path / "dags").mkdir()
-    (dags / "labels.py").write_text(DAG.format(folder=tmp_path))
+def test_a_batch_is_cancelled_through_the_connection_of_its_dags_team(new_airflow, tmp_path, command):
+    (dag := tmp_path / "labels.py").write_text(DAG.format(folder=tmp_path))
     (tmp_path / "in.csv").write_text("id\n1\n")
-    (airflow := Airflow(tmp_path, dags)).run("db", "migrate")
-    with batch_api.serving() as server, closing(sqlite3.connect(tmp_path / "airflow.db")) as database:
+    airflow = new_airflow(dag)
+    with batch_api.serving() as server, closing(sqlite3.connect(airflow.home / "airflow.db")) as database:
         server.holds = True
         airflow.run("connections", "add", "llm", "--conn-json", server.connection("openai"))
         airflow.run("dags", "test", "labels", check=False)
