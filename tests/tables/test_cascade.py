@@ -395,6 +395,14 @@ class Open(BaseModel):
     reason: str
 
 
+class Thread(BaseModel):
+    reply: "Reply | None"
+
+
+class Reply(BaseModel):
+    thread: Thread | None
+
+
 class Named(BaseModel):
     row_model: bool
 
@@ -412,6 +420,7 @@ def decide(is_so: bool) -> bool:
         ({"output_type": dict[str, bool]}, "closed set"),
         ({"output_type": Topic | str}, "closed set"),
         ({"output_type": Open}, "its field reason"),
+        ({"output_type": Thread}, "its field thread can have any number"),
         ({"output_type": decide}, "output function"),
         ({"output_type": Named}, "writes the column row_model"),
         ({"cascade": True}, "must be a Cascade"),

@@ -102,6 +102,13 @@ def test_an_edit_of_the_row_prompt_asks_again_though_the_task_has_written_beside
     assert prompts_after(instance, go_on, labelling(row_prompt=edited, **given)) == ["a?", "b?", "stop?", "d?"]
 
 
+def test_but_not_about_a_row_whose_values_have_changed_since(lite):
+    instance = failed(labelling(durable=True, concurrency=1), stopping)
+    lite("UPDATE notes SET body = 'overwritten' WHERE body = 'b'")
+    edited = labelling(row_prompt="{body}?", durable=True, concurrency=1)
+    assert (prompts_after(instance, retry, edited), results(lite)[1]) == (["a?", "stop?", "d?"], "b")
+
+
 def test_keys_come_back_from_a_wait_in_their_own_types(tmp_path, storage):
     keys = {
         "at": datetime(2026, 3, 29, 1, 30, 0, 7, UTC),

@@ -191,6 +191,16 @@ def test_two_outputs_are_compared_without_new_ids_and_with_their_sets_in_order()
     assert steady([{"b": 1}, None, 3], set[int | None]) == [3, None, {"b": 1}]
 
 
+@dataclass
+class Ticket:
+    steps: dict[str, list[int]]
+    id: UUID = field(default_factory=uuid4)
+
+
+def test_a_dataclass_loses_its_new_id_too_and_a_list_in_a_dict_keeps_its_order():
+    assert steady({"steps": {"a": [2, 1]}, "id": "new"}, Ticket) == {"steps": {"a": [2, 1]}}
+
+
 def parse(text: str) -> Stamp: ...
 
 
