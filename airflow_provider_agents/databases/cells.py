@@ -45,7 +45,7 @@ def cell_of(value: Any, column: TableColumn, *, is_json: bool, is_text: bool = F
         return Cell(bytes(value), bytes(value))
     if column.kind in (datetime, Naive):
         moment = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
-        return Cell(value, str(_in_utc(moment).replace(tzinfo=UTC if column.kind is datetime else None)))
+        return Cell(value, str(in_utc(moment).replace(tzinfo=UTC if column.kind is datetime else None)))
     if isinstance(value, bool):
         return Cell(value, str(value).lower() if column.kind is bool else str(value if column.kind is str else +value))
     if column.kind in (int, Decimal) and isinstance(value, float | Decimal | str):
@@ -100,7 +100,7 @@ def _equals(cell: Cell, stored: Any, column: TableColumn) -> bool:
         return str(stored) == cell.text if cell.is_text else _is_same_number(Decimal(cell.text), stored, column)
     if isinstance(stored, datetime) or column.kind in (datetime, Naive):
         moments = (datetime.fromisoformat(str(moment)) for moment in (cell.value, stored))
-        return len(set(map(_in_utc, moments))) == 1
+        return len(set(map(in_utc, moments))) == 1
     if isinstance(stored, date):
         return stored == date.fromisoformat(cell.text)
     if isinstance(stored, UUID) or isinstance(cell.value, UUID):
@@ -119,5 +119,5 @@ def _is_same_number(given: Decimal, stored: int | float | Decimal, column: Table
     return struct.unpack("f", struct.pack("f", stored))[0] == stored and Decimal(f"{stored:.6g}") == given
 
 
-def _in_utc(moment: datetime) -> datetime:
+def in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 from uuid import UUID
 
 from airflow_provider_agents.databases.base import Database
@@ -71,6 +71,13 @@ class SQLite(Database):
     def describe(self, table: TableName) -> list[TableColumn]:
         schema = table[-2] if len(table) > 1 else None
         return [self.syntax.column(*row) for row in self.fetch(_COLUMNS, [table[-1], schema])]
+
+    def untyped_content(self, table: TableName, column: TableColumn) -> Literal["text", "numbers"] | None:
+        if column.type.upper() not in ("", "BLOB", "ANY"):
+            return None
+        sql = f"SELECT DISTINCT typeof({self.syntax.quote(column.name)}) FROM {self.syntax.table(table)}"
+        found = {kind for (kind,) in self.fetch(sql)} - {"null"}
+        return "text" if found == {"text"} else "numbers" if found and found <= {"integer", "real"} else None
 
     @property
     def is_in_memory(self) -> bool:

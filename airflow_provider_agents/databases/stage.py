@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 from airflow_provider_agents.databases.base import Database
@@ -15,6 +16,7 @@ Cells: TypeAlias = Sequence[Cell | None]
 """One row: its keys, and then its other values."""
 
 _SHOWN_CHARS = 60
+_PLAIN_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
 class Stage:
@@ -160,11 +162,11 @@ class Stage:
     def _change(self, cells: Cells, row: Sequence[Any], spelling: bool) -> str | None:
         for cell, stored, column in zip(cells, row, self._columns, strict=True):
             value = cell and cell.value
-            is_respelled = spelling and isinstance(value, str) and isinstance(stored, int) and str(stored) != value
-            if is_respelled or not is_kept(cell, stored, column):
+            if (spelling and _is_respelled(value, stored)) or not is_kept(cell, stored, column):
                 what = f"the key {value!r:.{_SHOWN_CHARS}}" if spelling else f"{value!s:.{_SHOWN_CHARS}}"
                 result = "NULL" if stored is None else f"{stored!s:.{_SHOWN_CHARS}}"
-                return f"{column.name} is {column.shown_type}, which would change {what} to {result}"
+                fix = ", where TEXT would not" if cell and cell.is_text and isinstance(stored, int | float) else ""
+                return f"{column.name} is {column.shown_type}, which would change {what} to {result}{fix}"
         return None
 
     @property
@@ -183,3 +185,10 @@ class Stage:
 
     def _run(self, sql: str) -> int:
         return self._database.run(self._syntax.for_driver(sql) if self._parameters else sql, self._parameters)
+
+
+def _is_respelled(value: Any, stored: Any) -> bool:
+    """A column of fractions may have more or fewer zeros at the end."""
+    if not (isinstance(value, str) and isinstance(stored, int | float | Decimal)) or str(stored) == value:
+        return False
+    return isinstance(stored, int) or not _PLAIN_DECIMAL.fullmatch(value)

@@ -1,6 +1,7 @@
 """What AgentTableOperator does on every database. Each result is read back with the driver alone."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -243,6 +244,42 @@ def test_keys_that_differ_in_case_are_refused_by_a_table_that_ignores_it_and_kep
         label(shop, 1, output_type=int, key="body", output_table="old")
     label(shop, 1, output_type=int, key="body")
     assert shop("SELECT COUNT(*) FROM labels") == [(5,)]
+
+
+@pytest.mark.parametrize(
+    ("column", "keys", "message"),
+    [
+        ("DECIMAL(10, 2)", ["1.1", "2", "1.10"], "takes the keys '1.1' and '1.10' for one"),
+        ("DECIMAL(10, 2)", ["007"], "would change the key '007' to 7"),
+        ("DOUBLE PRECISION", ["7", "7.0"], "takes the keys '7' and '7.0' for one"),
+        ("DOUBLE PRECISION", ["007"], "would change the key '007' to 7"),
+        ("DOUBLE PRECISION", ["1e3"], "would change the key '1e3' to 1000"),
+    ],
+)
+@pytest.mark.only("sqlite", "postgres", "duckdb", "mysql")
+def test_text_keys_that_a_column_of_numbers_would_merge_or_respell_are_refused(shop, tmp_path, column, keys, message):
+    shop(f"CREATE TABLE labels (id {column}, result INTEGER)")
+    (source := tmp_path / "keys.csv").write_text("id,body\n" + "".join(f"{key},a\n" for key in keys))
+    with pytest.raises(AirflowFailException, match=message):
+        run_task(labelling(sql=None, source=str(source), output_type=int), model := ScriptedModel(1))
+    assert not model.requests
+
+
+@pytest.mark.parametrize(
+    ("column", "twins"),
+    [
+        ("TIMESTAMPTZ", ["2026-01-31T23:30:00+05:30", "2026-01-31 18:00Z"]),
+        ("TIMESTAMP", ["2026-01-31T10:00", "2026-01-31 10:00:00"]),
+        ("DATE", ["2026-01-31", "20260131"]),
+        ("UUID", ["12345678-1234-5678-1234-56781234567a", "1234567812345678123456781234567a"]),
+    ],
+)
+@pytest.mark.only("postgres")
+def test_so_are_two_spellings_of_one_time_or_uuid(shop, tmp_path, column, twins):
+    shop(f"CREATE TABLE labels (id {column}, result INTEGER)")
+    (source := tmp_path / "keys.csv").write_text("id,body\n" + "".join(f"{key},a\n" for key in twins))
+    with pytest.raises(AirflowFailException, match=re.escape("takes the keys {!r} and {!r} for one".format(*twins))):
+        run_task(labelling(sql=None, source=str(source), output_type=int), ScriptedModel(1))
 
 
 def test_a_row_that_fails_again_does_not_fail_the_run(shop):

@@ -75,6 +75,9 @@ def column(kind, name="result", make=layout_for):
         (partial(column, Literal[1, "a"]), Decimal("1.0"), 1, "a"),
         (partial(column, Literal[1, 2]), Decimal(1), 1, 2),
         (partial(column, bool), Decimal("1.00"), True, False),
+        (partial(column, Literal[0.5, 1.0]), "0.50", 0.5, 1.0),
+        (partial(column, Literal[0.5, 1.0]), "1", 1.0, 0.5),
+        (partial(column, Literal[1, 10]), "10.0", 10, 1),
         (partial(column, Literal["1", 2]), "1", "1", 2),
         (partial(column, set[int]), "[2, 1]", [1, 2], [1]),
         (partial(column, list[int]), "[2, 1]", [2, 1], [1, 2]),
@@ -103,6 +106,8 @@ def test_a_cell_stands_for_one_value_of_the_columns_type(make, cell, right, wron
     ("make", "cell", "said"),
     [
         (partial(column, int), "1.000", "its point could part thousands or a fraction"),
+        (partial(column, Literal[1, 1000]), "1.000", "its point could part thousands or a fraction"),
+        (partial(column, Literal[1, 2]), "sNaN", "1 or 2"),
         (partial(column, date), 46053, "a number is no date"),
         (partial(column, date), " 46053 ", "a number is no date"),
         (partial(column, str), ["a"], "valid string"),
@@ -113,7 +118,7 @@ def test_a_cell_stands_for_one_value_of_the_columns_type(make, cell, right, wron
         (partial(column, Typed, "team"), "other", "'billing'"),
         (partial(column, Plain, "team"), "other", "'billing'"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_one_that_could_be_another_or_is_none_is_refused(make, cell, said):
     with pytest.raises(ValueError, match=said):

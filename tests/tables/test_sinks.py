@@ -127,7 +127,10 @@ def test_json_goes_into_text_as_it_reads_and_an_error_is_cut_to_its_column(lite)
 def test_text_is_refused_where_sqlite_would_make_another_number_of_it_and_a_decimal_is_not(new_db, kind):
     (lite := new_db("sqlite"))(f"CREATE TABLE labels (id INTEGER, result {kind})")
     refused, _ = write(sink(), dict(enumerate(["02134", "1.10", "1e3", "é", "12"])))
-    assert (list(refused), refused[0]) == ([0, 1, 2], f"result is {kind}, which would change 02134 to 2134")
+    assert (list(refused), refused[0]) == (
+        [0, 1, 2],
+        f"result is {kind}, which would change 02134 to 2134, where TEXT would not",
+    )
     if kind == "VARIANT":
         assert write(sink(layout=layout_for(Decimal, [])), {4: "1.10"}) == ({}, 1)
     assert lite("SELECT * FROM labels") == [(3, "é"), (4, 12 if kind == "STRING" else 1.1)]
@@ -146,6 +149,38 @@ def test_a_text_key_may_be_a_decimal_in_a_column_of_decimals(lite):
     lite("CREATE TABLE labels (id NUMERIC, result TEXT)")
     assert write(sink(["1.10"], kind=str), {"1.10": "a"}) == ({}, 1)
     assert lite("SELECT * FROM labels") == [(1.1, "a")]
+
+
+def test_but_not_beside_another_spelling_of_it(lite):
+    lite("CREATE TABLE labels (id NUMERIC, result TEXT)")
+    with pytest.raises(AgentConfigError, match=r"takes the keys '1\.1' and '1\.10' for one"):
+        sink(["1.1"], kind=str, others=[("1.10",)])
+
+
+@pytest.mark.parametrize("column", ["", "BLOB"])
+@pytest.mark.parametrize(
+    ("stored", "key", "said"),
+    [("1", "1", "id holds numbers, and the source's keys are text"), ("'1'", 1, "id holds text, and the source's")],
+)
+def test_a_key_gets_no_twin_in_a_column_where_sqlite_tells_a_number_from_its_text(new_db, column, stored, key, said):
+    (lite := new_db("sqlite"))(f"CREATE TABLE labels (id {column}, result TEXT)")
+    lite(f"INSERT INTO labels VALUES ({stored}, 'old'), (NULL, 'none')")
+    with pytest.raises(AgentConfigError, match=said if column == "" or key == "1" else "cannot hold"):
+        sink([key], kind=type(key))
+
+
+@pytest.mark.parametrize("keys", [[1, 2], ["1", "2"], [1.5, 2.5], ["1", 1]])
+def test_such_a_column_takes_the_kind_of_keys_that_it_has(new_db, keys):
+    (lite := new_db("sqlite"))("CREATE TABLE labels (id, result TEXT)")
+    for result in "old", "new":
+        write(sink(keys, kind=type(keys[0])), dict.fromkeys(keys, result))
+    assert lite("SELECT * FROM labels") == [(key, "new") for key in keys]
+
+
+def test_a_text_key_is_not_put_in_quotes_for_a_column_of_json(lite):
+    lite("CREATE TABLE labels (id JSON, result TEXT)")
+    with pytest.raises(AgentConfigError, match="id is JSON, which cannot hold text"):
+        sink(["a"], kind=str)
 
 
 def test_a_row_that_a_trigger_drops_is_refused(lite):
@@ -202,7 +237,9 @@ def test_a_key_that_cannot_be_held_or_compared_and_a_database_in_memory_are_refu
 )
 def test_the_database_is_asked_about_keys_that_a_collation_might_take_for_one(one, other, is_asked):
     asked = []
-    refuse_merged_keys("t", [Row({"a": 1, "b": one})], [(1, other), (2, one)], lambda keys: not asked.append(keys))
+    refuse_merged_keys(
+        "t", [Row({"a": 1, "b": one})], [(1, other), (2, one)], [int, str], lambda keys: not asked.append(keys)
+    )
     assert asked == [[(1, one), (1, other)]] * is_asked
 
 
@@ -214,7 +251,7 @@ def test_it_is_asked_about_200_at_a_time_and_the_first_pair_that_it_merges_is_na
         return not {("a149",), ("A149",)} <= set(some)
 
     with pytest.raises(AgentConfigError, match="the keys 'a149' and 'A149' for one"):
-        refuse_merged_keys("t", [], keys, are_distinct)
+        refuse_merged_keys("t", [], keys, [str], are_distinct)
     assert sizes[:2] == [200, 100]
 
 

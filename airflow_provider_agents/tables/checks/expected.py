@@ -112,7 +112,7 @@ class ColumnType:
         text = str(int(cell) if isinstance(cell, float | Decimal) and cell % 1 == 0 else cell)
         if not isinstance(cell, list | dict):
             yield text
-        yield from (it for it in self._choices if not isinstance(it, str) and str(it) == text)
+        yield from (it for it in self._choices if not isinstance(it, str) and _spells(text, it))
 
     def _respelled(self, data: Any) -> Any:
         """Return data with each label of a closed set in the letter case that the type has."""
@@ -124,6 +124,12 @@ class ColumnType:
             it for it in self._labels if isinstance(data, str) and _normal(it).casefold() == _normal(data).casefold()
         ]
         return alike[0] if len(alike) == 1 else data
+
+
+def _spells(text: str, choice: Any) -> bool:
+    with suppress(ArithmeticError):
+        return Decimal(text) == Decimal(str(choice))
+    return text == str(choice)
 
 
 def _labels_in(schema: Any) -> set[str]:

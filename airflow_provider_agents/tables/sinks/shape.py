@@ -126,8 +126,9 @@ class Shape:
         return found
 
     def _is_lax_key(self, name: str, column: TableColumn) -> bool:
-        """Any key can be kept as text, and one that was read as text may be anything."""
-        return name in self.keys and (column.kind is str or self.columns[name].kind in (str, Decimal))
+        """Any key can be kept as text. One that was read as text may be anything but JSON, which would quote it."""
+        may_be_anything = self.columns[name].kind in (str, Decimal) and column.kind is not dict
+        return name in self.keys and (column.kind is str or may_be_anything)
 
 
 def unfilled_column(existing: Sequence[TableColumn], written: Mapping[str, TableColumn]) -> TableColumn | None:

@@ -194,7 +194,7 @@ class SQLAlchemySink(TableSink):
             union = sa.union(sa.select(*self._keys).where(sa.false()), *values).subquery()
             return connection.scalar(sa.select(sa.func.count()).select_from(union)) == len(keys)
 
-        refuse_merged_keys(name, rows, others, are_distinct)
+        refuse_merged_keys(name, rows, others, [self._columns[key].kind for key in self._shape.keys], are_distinct)
         if self._shape.record_errors:
             query = sa.select(*self._keys).where(self._table.c[self._columns[ERROR].name].is_not(None))
             self._with_errors = set(map(tuple, connection.execute(query)))

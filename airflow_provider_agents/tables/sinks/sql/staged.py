@@ -59,9 +59,13 @@ class StagedSink(TableSink):
         existing = self._describe_or_create(database)
         self._columns = shape.match(name, existing)
         self._keys = [self._columns[key] for key in shape.keys]
-        for key in self._keys:
+        for own, key in zip(shape.keys, self._keys, strict=True):
             if (inexact := database.syntax.inexact_keys) and key.type.startswith(inexact):
                 refuse(name, f"{key.name} is {key.shown_type}, which is too inexact for a key")
+            given = "numbers" if shape.columns[own].kind in (int, float, bool) else "text"
+            if (held := database.untyped_content(self._table, key)) and held != given:
+                problem = f"{key.name} holds {held}, and the source's keys are {given}, so each row would get a twin"
+                refuse(name, f"{problem} unless the column has a type such as TEXT or INTEGER")
         self._with_errors: set[int] = set()
         """The positions of the rows that have one in the table."""
         stage = Stage(database, self._table, self._keys)
@@ -71,7 +75,7 @@ class StagedSink(TableSink):
             stage.load([self._cells(dict(zip(shape.keys, key, strict=True))) for key in keys])
             return stage.count_distinct() == len(keys)
 
-        refuse_merged_keys(name, rows, others, are_distinct)
+        refuse_merged_keys(name, rows, others, [key.kind for key in self._keys], are_distinct)
 
     def had_error(self, row: Row) -> bool:
         return row.position in self._with_errors
