@@ -54,6 +54,7 @@ class Airflow:
             "CORE__PARALLELISM": 3,
             "CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": True,
             "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
+            "CORE__FERNET_KEY": "x" * 43 + "=",  # Or each forked command would make one of its own.
             "API__BASE_URL": self.url,
             "API_AUTH__JWT_SECRET": "x" * 64,
             "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": 3600,
