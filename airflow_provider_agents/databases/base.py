@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from airflow_provider_agents.databases.schema import TableColumn, TableName
 from airflow_provider_agents.databases.syntax import Syntax
@@ -133,9 +133,9 @@ class Database:
     def has_values(self, table: TableName, column: TableColumn) -> bool:
         return bool(self.fetch(f"SELECT COUNT({self.syntax.quote(column.name)}) FROM {self.syntax.table(table)}")[0][0])
 
-    def untyped_content(self, table: TableName, column: TableColumn) -> Literal["text", "numbers"] | None:
-        """For a column that converts nothing, and so tells 1 from `'1'`, return the one kind of value that it has."""
-        return None
+    def conflict_clause(self, table: TableName) -> str:
+        """Return what follows INSERT or UPDATE, so that a write that breaks a constraint fails."""
+        return ""
 
     def describe(self, table: TableName) -> list[TableColumn]:
         """Return a table's columns. For a missing table this returns none, or raises the database's error."""

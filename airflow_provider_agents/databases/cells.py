@@ -49,9 +49,10 @@ def cell_of(value: Any, column: TableColumn, *, is_json: bool, is_text: bool = F
     if isinstance(value, bool):
         return Cell(value, str(value).lower() if column.kind is bool else str(value if column.kind is str else +value))
     if column.kind in (int, Decimal) and isinstance(value, float | Decimal | str):
-        with suppress(ArithmeticError):
+        with suppress(ArithmeticError, ValueError):
             if abs((number := Decimal(str(value))).adjusted()) < 100:
-                return Cell(value, f"{number:f}")  # Not every database reads an exponent there.
+                number = Decimal(int(number)) if column.kind is int and number == int(number) else number
+                return Cell(value, f"{number:f}")  # Not every database reads an exponent there, or 1.0 as a whole.
     return Cell(value, str(value), is_text)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 from uuid import UUID
 
 from airflow_provider_agents.databases.base import Database
@@ -72,12 +72,11 @@ class SQLite(Database):
         schema = table[-2] if len(table) > 1 else None
         return [self.syntax.column(*row) for row in self.fetch(_COLUMNS, [table[-1], schema])]
 
-    def untyped_content(self, table: TableName, column: TableColumn) -> Literal["text", "numbers"] | None:
-        if column.type.upper() not in ("", "BLOB", "ANY"):
-            return None
-        sql = f"SELECT DISTINCT typeof({self.syntax.quote(column.name)}) FROM {self.syntax.table(table)}"
-        found = {kind for (kind,) in self.fetch(sql)} - {"null"}
-        return "text" if found == {"text"} else "numbers" if found and found <= {"integer", "real"} else None
+    def conflict_clause(self, table: TableName) -> str:
+        """Only for a table that would delete the other row, since the clause overrules those of triggers too."""
+        catalog = self.syntax.table((*table[:-1], "sqlite_master"))
+        found = self.fetch(f"SELECT sql FROM {catalog} WHERE type = 'table' AND name = ? COLLATE NOCASE", [table[-1]])
+        return " OR ABORT" if found and re.search(r"\bCONFLICT\s+REPLACE\b", found[0][0], re.I) else ""
 
     @property
     def is_in_memory(self) -> bool:

@@ -133,17 +133,19 @@ class Stage:
         union = f"SELECT {keys} FROM {self._table} WHERE 1 = 0 {self._syntax.union} {staged}"
         return int(self._fetch(f"SELECT COUNT(*) FROM ({union}) AS u")[0][0])
 
-    def merge(self, matched: Collection[int]) -> set[int]:
+    def merge(self, matched: Collection[int], conflict_clause: str) -> set[int]:
         """Update the matched rows and insert the others. Return those that the table passed over without an error."""
         is_short = False
         if matched:
             assignments = dict(zip(self._names[self._key_count :], self._staged[self._key_count :], strict=True))
-            count = self._run(self._syntax.update(self._table, self._source, self._condition, assignments))
+            update = self._syntax.update(self._table, self._source, self._condition, assignments)
+            count = self._run(re.sub("^UPDATE", f"UPDATE{conflict_clause}", update))
             is_short = self._syntax.counts_unchanged_rows and count < len(matched)
         if new := [str(number) for number in range(len(self._rows)) if number not in matched]:
             select = f"SELECT {', '.join(self._staged)} FROM {self._source}"
             where = f" WHERE s.n IN ({', '.join(new)})" if matched else ""
-            is_short |= self._run(f"INSERT INTO {self._table} ({', '.join(self._names)}) {select}{where}") < len(new)
+            insert = f"INSERT{conflict_clause} INTO {self._table} ({', '.join(self._names)})"
+            is_short |= self._run(f"{insert} {select}{where}") < len(new)
         return self._missing() if is_short else set()
 
     def _same_keys(self, table: str) -> str:
@@ -165,7 +167,8 @@ class Stage:
             if (spelling and _is_respelled(value, stored)) or not is_kept(cell, stored, column):
                 what = f"the key {value!r:.{_SHOWN_CHARS}}" if spelling else f"{value!s:.{_SHOWN_CHARS}}"
                 result = "NULL" if stored is None else f"{stored!s:.{_SHOWN_CHARS}}"
-                fix = ", where TEXT would not" if cell and cell.is_text and isinstance(stored, int | float) else ""
+                is_text = isinstance(value, str) if spelling else cell and cell.is_text
+                fix = ", where TEXT would not" if is_text and isinstance(stored, int | float | Decimal) else ""
                 return f"{column.name} is {column.shown_type}, which would change {what} to {result}{fix}"
         return None
 
@@ -188,7 +191,7 @@ class Stage:
 
 
 def _is_respelled(value: Any, stored: Any) -> bool:
-    """A column of fractions may have more or fewer zeros at the end."""
+    """More or fewer zeros after the point do not count."""
     if not (isinstance(value, str) and isinstance(stored, int | float | Decimal)) or str(stored) == value:
         return False
-    return isinstance(stored, int) or not _PLAIN_DECIMAL.fullmatch(value)
+    return not _PLAIN_DECIMAL.fullmatch(value)

@@ -72,7 +72,7 @@ class RowReader:
         """Yield each of the task's rows, with no prompt yet, and its values. Those of a group are a `Group`."""
         for row, values in self._groups() if self._member_columns else self._source_rows(self._key_columns):
             for name, value in row.key.items():  # A column of SQLite's can hold several types, and is then text.
-                kind = (datetime if value.tzinfo else Naive) if isinstance(value, datetime) else type(value)
+                kind = _kind_of(value)
                 self.key_types[name] = kind if not self.has_read_a_row or kind is self.key_types[name] else str
             self.has_read_a_row = True
             yield row, values
@@ -183,6 +183,12 @@ def _as_about(argument: str) -> Iterator[None]:
         yield
     except AgentConfigError as error:
         raise AgentConfigError(str(error).replace("row_prompt", argument, 1)) from None
+
+
+def _kind_of(key: Any) -> type:
+    if isinstance(key, datetime):
+        return datetime if key.tzinfo else Naive
+    return str if isinstance(key, int) and not -(2**63) <= key < 2**63 else type(key)  # No BIGINT holds that.
 
 
 def _by_content(part: Any) -> Any:

@@ -250,7 +250,8 @@ def test_keys_that_differ_in_case_are_refused_by_a_table_that_ignores_it_and_kep
     ("column", "keys", "message"),
     [
         ("DECIMAL(10, 2)", ["1.1", "2", "1.10"], "takes the keys '1.1' and '1.10' for one"),
-        ("DECIMAL(10, 2)", ["007"], "would change the key '007' to 7"),
+        ("DECIMAL(10, 2)", ["007"], "would change the key '007' to 7[.0]*, where TEXT would not"),
+        ("INTEGER", ["7", "7.0"], "takes the keys '7' and '7.0' for one"),
         ("DOUBLE PRECISION", ["7", "7.0"], "takes the keys '7' and '7.0' for one"),
         ("DOUBLE PRECISION", ["007"], "would change the key '007' to 7"),
         ("DOUBLE PRECISION", ["1e3"], "would change the key '1e3' to 1000"),
@@ -263,6 +264,49 @@ def test_text_keys_that_a_column_of_numbers_would_merge_or_respell_are_refused(s
     with pytest.raises(AirflowFailException, match=message):
         run_task(labelling(sql=None, source=str(source), output_type=int), model := ScriptedModel(1))
     assert not model.requests
+
+
+def label_keys(folder, keys, model, **options):
+    """Each key is given as JSON has it."""
+    (source := folder / "keys.jsonl").write_text("".join(f'{{"id": {key}, "body": "a"}}\n' for key in keys))
+    return run_task(labelling(sql=None, source=str(source), output_type=int, **options), model)
+
+
+@pytest.mark.parametrize(
+    ("stored", "key", "shown"), [("1", "1.0", "1.0"), ("1.0", "1", "1"), ("1.10", "1.10", "1.1"), ("007", "7", "7")]
+)
+@pytest.mark.only("sqlite", "postgres", "duckdb", "mysql")
+def test_a_number_is_refused_as_a_key_if_the_table_has_it_as_other_text(shop, tmp_path, stored, key, shown):
+    shop("CREATE TABLE labels (id VARCHAR(9), result INTEGER)", f"INSERT INTO labels VALUES ('{stored}', 0)")
+    with pytest.raises(AirflowFailException, match=f"has the key {shown}, and the table labels has it as '{stored}'"):
+        label_keys(tmp_path, [key], model := ScriptedModel(1), delete_missing=True)
+    assert (model.requests, shop("SELECT * FROM labels")) == ([], [(stored, 0)])
+
+
+@pytest.mark.parametrize(
+    ("column", "keys"),
+    [("DECIMAL(10, 2)", ['"1.00"', '"10.00"']), ("INTEGER", ["1.0", "10.0"]), ("INTEGER", ['"1.0"', '"10.0"'])],
+)
+@pytest.mark.only("sqlite", "postgres", "duckdb", "mysql")
+def test_a_whole_number_finds_its_row_with_zeros_after_the_point(shop, tmp_path, column, keys):
+    shop(f"CREATE TABLE labels (id {column}, result INTEGER)", "INSERT INTO labels VALUES (1, 0)")
+    label_keys(tmp_path, keys, ScriptedModel(5))
+    assert shop("SELECT * FROM labels ORDER BY id") == [(1, 5), (10, 5)]
+
+
+@pytest.mark.only("postgres", "duckdb", "mysql")
+def test_a_fraction_is_not_rounded_to_anothers_key(shop, tmp_path):
+    shop("CREATE TABLE labels (id INTEGER, result INTEGER)", "INSERT INTO labels VALUES (2, 0)")
+    with pytest.raises(AirflowFailException, match=r"does not fit: .*1\.5"):
+        label_keys(tmp_path, ["1.0", "1.5"], ScriptedModel(5))
+
+
+@pytest.mark.only("sqlite", "postgres", "duckdb", "mysql")
+def test_a_new_table_has_text_keys_for_numbers_that_no_bigint_holds(shop, tmp_path):
+    label_keys(tmp_path, keys := [2**63, 2**64 + 1, -(2**63) - 1], ScriptedModel(5))
+    assert sorted(shop("SELECT * FROM labels")) == sorted((str(key), 5) for key in keys)
+    label_keys(tmp_path, keys := [-(2**63), 2**63 - 1], ScriptedModel(5), output_table="fitting")
+    assert sorted(shop("SELECT id FROM fitting")) == [(key,) for key in keys]
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,18 @@ def test_a_blank_member_is_left_out_of_its_group(lite):
     assert lite("SELECT result, row_error LIKE '%is empty%' FROM labels ORDER BY last") == [("a\n\nb", None), (None, 1)]
 
 
+@pytest.mark.parametrize(
+    ("shops", "groups"),
+    [("1 1.0 1.5", ["0 1", "2"]), ("1.0 1.5 1 1.0", ["0 2 3", "1"]), ('1.0 "1.0"', ["0 1"]), ('"1.0" 1.0', ["0 1"])],
+)
+def test_one_and_one_point_zero_are_one_group(lite, tmp_path, shops, groups):
+    lines = (f'{{"id": {n}, "shop": {shop}}}\n' for n, shop in enumerate(shops.split()))
+    (source := tmp_path / "in.jsonl").write_text("".join(lines))
+    task = labelling(sql=None, source=source, row_prompt="{id}", group_by="shop")
+    run = run_task(task, ScriptedModel(lambda turn: " ".join(turn.prompt.split())))
+    assert (lite("SELECT result FROM labels ORDER BY 1"), run.output["rows"]) == ([(it,) for it in groups], len(groups))
+
+
 def test_a_view_of_only_the_new_rows_deletes_none_of_the_old(lite):
     notes(lite, "a")
     run_task(labelling(), ScriptedModel("ok"))

@@ -159,14 +159,66 @@ def test_but_not_beside_another_spelling_of_it(lite):
 
 @pytest.mark.parametrize("column", ["", "BLOB"])
 @pytest.mark.parametrize(
-    ("stored", "key", "said"),
-    [("1", "1", "id holds numbers, and the source's keys are text"), ("'1'", 1, "id holds text, and the source's")],
+    ("stored", "keys"),
+    [([1], ["1"]), (["A3", 1, "01"], ["A3", "1"]), (["1"], ["A3", 1]), ([2.5], ["2.50"])],
 )
-def test_a_key_gets_no_twin_in_a_column_where_sqlite_tells_a_number_from_its_text(new_db, column, stored, key, said):
+def test_a_key_gets_no_twin_in_a_column_where_sqlite_tells_a_number_from_its_text(new_db, column, stored, keys):
     (lite := new_db("sqlite"))(f"CREATE TABLE labels (id {column}, result TEXT)")
-    lite(f"INSERT INTO labels VALUES ({stored}, 'old'), (NULL, 'none')")
-    with pytest.raises(AgentConfigError, match=said if column == "" or key == "1" else "cannot hold"):
-        sink([key], kind=type(key))
+    lite(f"INSERT INTO labels (id) VALUES (NULL), {', '.join(f'({it!r})' for it in stored)}")
+    twin = next(it for it in stored if it != "A3")
+    with pytest.raises(AgentConfigError, match=f"has the key {keys[-1]!r}, and the table labels has it as {twin!r},"):
+        sink(keys, kind=str)
+
+
+@pytest.mark.parametrize(
+    ("column", "stored", "keys"),
+    [
+        ("", [1, 2], ["x", "y"]),
+        ("", ["1.1"], ["1.10"]),
+        ("TEXT", ["1.1", "007"], ["1.10", "7"]),
+        ("TEXT", ["7", "007", "-1"], [7, -1, -2]),
+        ("TEXT", ["01"], ["01", 1]),
+        ("TEXT", [str(10**30)], [10**30 + 1]),
+    ],
+)
+def test_a_key_that_only_looks_like_a_stored_one_gets_its_own_row(lite, column, stored, keys):
+    lite(f"CREATE TABLE labels (id {column}, result TEXT)")
+    lite(f"INSERT INTO labels (id) VALUES {', '.join(f'({it!r})' for it in stored)}")
+    assert write(sink(keys, kind=str), dict.fromkeys(keys, "new"))[0] == {}
+    expected = dict.fromkeys(stored) | dict.fromkeys(map(str, keys), "new")
+    assert sorted(lite("SELECT * FROM labels"), key=repr) == sorted(expected.items(), key=repr)
+
+
+def test_nor_is_it_the_twin_of_another_shards_row_or_of_one_whose_other_part_differs(lite):
+    lite("CREATE TABLE labels (id TEXT, result TEXT)", "INSERT INTO labels (id) VALUES ('01')")
+    assert write(sink([1], kind=str, others=[("01",)]), {1: "a"})[0] == {}
+    lite("CREATE TABLE pairs (id TEXT, code TEXT, result TEXT)", "INSERT INTO pairs VALUES ('01', '1', 'a')")
+    shape = Shape({"id": int, "code": str}, layout_for(str, ["id", "code"]), False)
+    open_table("db", "pairs", [Row({"id": 1, "code": "01"})], (), shape)
+    with pytest.raises(AgentConfigError, match="has the key 1, '1', and the table pairs has it as '01', '1', so"):
+        open_table("db", "pairs", [Row({"id": 1, "code": "1"})], (), shape)
+
+
+@pytest.mark.parametrize(
+    ("columns", "outputs"),
+    [
+        ("id TEXT, result TEXT, PRIMARY KEY (id COLLATE NOCASE) ON CONFLICT REPLACE", {"A": "z"}),
+        ("id TEXT, result TEXT UNIQUE on\nconflict  replace", {"c": "x"}),
+        ("id TEXT, result TEXT UNIQUE ON CONFLICT REPLACE", {"b": "x"}),
+    ],
+)
+@pytest.mark.parametrize("name", ["labels", "main.LABELS"])
+def test_a_row_is_refused_where_sqlite_would_delete_another_to_make_room(new_db, columns, outputs, name):
+    (lite := new_db("sqlite"))(f"CREATE TABLE Labels ({columns})", "INSERT INTO labels VALUES ('a', 'x'), ('b', 'y')")
+    refused, _ = write(open_table("db", name, [], (), Shape({"id": str}, TEXT, False)), outputs | {"d": "new"})
+    assert (list(refused), "UNIQUE constraint failed" in str(refused)) == (list(outputs), True)
+    assert lite("SELECT * FROM labels ORDER BY id") == [("a", "x"), ("b", "y"), ("d", "new")]
+
+
+def test_a_trigger_may_still_replace_rows_of_its_own(new_db):
+    (lite := new_db("sqlite"))("CREATE TABLE labels (id INTEGER, result TEXT)", "CREATE TABLE seen (it TEXT UNIQUE)")
+    lite("CREATE TRIGGER t AFTER INSERT ON labels BEGIN INSERT OR REPLACE INTO seen VALUES (new.result); END")
+    assert (write(sink(), {1: "a", 2: "a"})[0], lite("SELECT * FROM seen")) == ({}, [("a",)])
 
 
 @pytest.mark.parametrize("keys", [[1, 2], ["1", "2"], [1.5, 2.5], ["1", 1]])

@@ -39,11 +39,23 @@ def groups_of(members: Iterable[tuple[Row, dict[str, Any]]], columns: Mapping[st
     spool: Spool[Any] = Spool()
     indexes: dict[tuple[str, ...], array[int]] = {}
     for member, values in members:
-        cells = (values[column] for column in columns.values())
-        name = tuple(repr(None) if it is None else f"={_spelled(it)}" for it in cells)
+        cells = [values[column] for column in columns.values()]
+        name = _name(cells)
+        if name not in indexes and any(map(_is_whole_float, cells)):  # 1.0 joins 1, and takes its text '1.0' along.
+            indexes[name] = indexes.setdefault(
+                _name(int(it) if _is_whole_float(it) else it for it in cells), array("Q")
+            )
         values = {column: bytes(it) if isinstance(it, memoryview) else it for column, it in values.items()}
         indexes.setdefault(name, array("Q")).append(spool.append((member.key, member.checksums, values)))
-    return (Group(spool, its) for its in indexes.values())
+    return (Group(spool, its) for its in {its[0]: its for its in indexes.values()}.values())
+
+
+def _name(cells: Iterable[Any]) -> tuple[str, ...]:
+    return tuple(repr(None) if it is None else f"={_spelled(it)}" for it in cells)
+
+
+def _is_whole_float(value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer()
 
 
 def _spelled(value: Any) -> str:

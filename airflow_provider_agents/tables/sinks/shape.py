@@ -126,9 +126,13 @@ class Shape:
         return found
 
     def _is_lax_key(self, name: str, column: TableColumn) -> bool:
-        """Any key can be kept as text. One that was read as text may be anything but JSON, which would quote it."""
-        may_be_anything = self.columns[name].kind in (str, Decimal) and column.kind is not dict
-        return name in self.keys and (column.kind is str or may_be_anything)
+        """Any key can be kept as text. One that was read as text may be anything but JSON, which would quote it.
+
+        A float may be a whole number. Each key is tried in its column later.
+        """
+        own = self.columns[name].kind
+        may_fit = (own in (str, Decimal) and column.kind is not dict) or (own is float and column.kind is int)
+        return name in self.keys and (column.kind is str or may_fit)
 
 
 def unfilled_column(existing: Sequence[TableColumn], written: Mapping[str, TableColumn]) -> TableColumn | None:

@@ -25,6 +25,7 @@ from airflow_provider_agents.tables.sinks.shape import (
     unfilled_column,
 )
 from airflow_provider_agents.tables.sinks.sql.collation import refuse_merged_keys
+from airflow_provider_agents.tables.sinks.sql.twins import Twins
 from airflow_provider_agents.values.columns import EMBEDDING, ERROR, ITEM, MODEL
 from airflow_provider_agents.values.vectors import Vector
 
@@ -174,11 +175,12 @@ class SQLAlchemySink(TableSink):
     ) -> None:
         repeated = sa.select(*self._keys).group_by(*self._keys).having(sa.func.count() > 1)
         has_repeated_keys = connection.execute(repeated.limit(1)).first() is not None
+        twins = Twins(name, [self._columns[key] for key in self._shape.keys])
         for row in rows:
             for key, value in row.key.items():
                 if not self._keeps(key, value):
                     refuse(name, f"{key} is {self._columns[key].type}, which would change the key {value!r}")
-            if unfilled or has_repeated_keys:
+            if (is_doubtful := twins.could_be_one(row)) or unfilled or has_repeated_keys:
                 matches = (
                     connection.scalar(sa.select(sa.func.count()).select_from(self._table).where(*self._where(row.key)))
                     or 0
@@ -187,6 +189,9 @@ class SQLAlchemySink(TableSink):
                     refuse_repeated_key(name, row)
                 if unfilled and (not matches or self._shape.layout.has_items):
                     refuse_new_row(name, row, unfilled)
+                if is_doubtful and not matches:
+                    twins.note_new(row)
+        twins.refuse(lambda: map(tuple, connection.execute(sa.select(*self._keys))), rows, others)
 
         def are_distinct(keys: list[Key]) -> bool:
             bound = (self._bound(dict(zip(self._shape.keys, key, strict=True))).values() for key in keys)

@@ -24,6 +24,7 @@ from airflow_provider_agents.tables.sinks.shape import (
     unfilled_column,
 )
 from airflow_provider_agents.tables.sinks.sql.collation import refuse_merged_keys
+from airflow_provider_agents.tables.sinks.sql.twins import Twins
 from airflow_provider_agents.values.columns import EMBEDDING, ERROR, ITEM, MODEL
 from airflow_provider_agents.values.vectors import Vector
 
@@ -59,17 +60,16 @@ class StagedSink(TableSink):
         existing = self._describe_or_create(database)
         self._columns = shape.match(name, existing)
         self._keys = [self._columns[key] for key in shape.keys]
-        for own, key in zip(shape.keys, self._keys, strict=True):
+        self._conflict_clause = database.conflict_clause(self._table)
+        for key in self._keys:
             if (inexact := database.syntax.inexact_keys) and key.type.startswith(inexact):
                 refuse(name, f"{key.name} is {key.shown_type}, which is too inexact for a key")
-            given = "numbers" if shape.columns[own].kind in (int, float, bool) else "text"
-            if (held := database.untyped_content(self._table, key)) and held != given:
-                problem = f"{key.name} holds {held}, and the source's keys are {given}, so each row would get a twin"
-                refuse(name, f"{problem} unless the column has a type such as TEXT or INTEGER")
         self._with_errors: set[int] = set()
         """The positions of the rows that have one in the table."""
         stage = Stage(database, self._table, self._keys)
-        self._check_keys(database, stage, rows, unfilled_column(existing, self._columns))
+        twins = Twins(name, self._keys)
+        self._check_keys(database, stage, rows, unfilled_column(existing, self._columns), twins)
+        twins.refuse(lambda: (key for key, _ in self._stored_keys(database)), rows, others)
 
         def are_distinct(keys: list[Key]) -> bool:
             stage.load([self._cells(dict(zip(shape.keys, key, strict=True))) for key in keys])
@@ -89,20 +89,7 @@ class StagedSink(TableSink):
 
     def rows_outside(self, keys: Iterable[Key], *, not_of_model: str | None = None) -> Outside:
         with closing(connect(self._conn_id)) as database:
-            syntax = database.syntax
-            names = [syntax.quote(key.name) for key in self._keys]
-            reads = (
-                f"{syntax.read(name, key)} AS r{n}" for n, (name, key) in enumerate(zip(names, self._keys, strict=True))
-            )
-            sql, parameters = f"SELECT {', '.join(reads)}, COUNT(*) AS n FROM {syntax.table(self._table)}", None
-            if not_of_model:
-                model, vector = self._columns[MODEL], self._columns[EMBEDDING]
-                has_a_vector = f"{syntax.read(syntax.quote(vector.name), vector)} IS NOT NULL"
-                is_anothers = f"COALESCE({syntax.quote(model.name)}, '') <> {PARAMETER}"
-                sql, parameters = f"{sql} WHERE {is_anothers} AND {has_a_vector}", [not_of_model]
-            sql += f" GROUP BY {', '.join(names)}"
-            _, stored = database.select(syntax.for_driver(sql) if parameters else sql, parameters, batch=2000)
-            return Outside.of(((tuple(key), count) for *key, count in stored), lambda: self._matched(database, keys))
+            return Outside.of(self._stored_keys(database, not_of_model), lambda: self._matched(database, keys))
 
     def delete(self, keys: Iterable[Key], before_commit: Callable[[], None]) -> int:
         def delete_some(batch: _Batch) -> int:
@@ -114,6 +101,21 @@ class StagedSink(TableSink):
                     return stage.delete()
 
         return sum(patiently(functools.partial(delete_some, batch)) for batch in self._batches_of_keys(keys))
+
+    def _stored_keys(self, database: Database, not_of_model: str | None = None) -> Iterator[tuple[Key, int]]:
+        """Return each of the table's keys, with the number of its rows."""
+        syntax = database.syntax
+        names = [syntax.quote(key.name) for key in self._keys]
+        reads = (f"{read} AS r{n}" for n, read in enumerate(map(syntax.read, names, self._keys)))
+        sql, parameters = f"SELECT {', '.join(reads)}, COUNT(*) AS n FROM {syntax.table(self._table)}", None
+        if not_of_model:
+            model, vector = self._columns[MODEL], self._columns[EMBEDDING]
+            has_a_vector = f"{syntax.read(syntax.quote(vector.name), vector)} IS NOT NULL"
+            is_anothers = f"COALESCE({syntax.quote(model.name)}, '') <> {PARAMETER}"
+            sql, parameters = f"{sql} WHERE {is_anothers} AND {has_a_vector}", [not_of_model]
+        sql += f" GROUP BY {', '.join(names)}"
+        _, stored = database.select(syntax.for_driver(sql) if parameters else sql, parameters, batch=2000)
+        return ((tuple(key), count) for *key, count in stored)
 
     def _matched(self, database: Database, keys: Iterable[Key]) -> Iterator[Key]:
         """A key that the table could not hold matches none of its rows."""
@@ -157,7 +159,8 @@ class StagedSink(TableSink):
             for load in self._statements(good):
                 if refusals or len(loads) > 1:
                     stage.load([cells for _, cells in load])
-                refusals |= {load[number][0]: _PASSED_OVER for number in stage.merge(stage.matched())}
+                passed_over = stage.merge(stage.matched(), self._conflict_clause)
+                refusals |= {load[number][0]: _PASSED_OVER for number in passed_over}
             ends = [
                 it.row.key | {ITEM: len(records)}
                 for number, (it, records) in enumerate(batch)
@@ -195,7 +198,9 @@ class StagedSink(TableSink):
             raise UnknownDimensions
         return f"{sized}({self._shape.dimensions})" if self._shape.dimensions else sized
 
-    def _check_keys(self, database: Database, stage: Stage, rows: Iterable[Row], unfilled: TableColumn | None) -> None:
+    def _check_keys(
+        self, database: Database, stage: Stage, rows: Iterable[Row], unfilled: TableColumn | None, twins: Twins
+    ) -> None:
         """Refuse a key that could land on another row: one that its column would change, or that several have."""
         error = self._columns[ERROR] if self._shape.record_errors else None
         has_rows = database.has_values(self._table, self._keys[0])
@@ -211,6 +216,9 @@ class StagedSink(TableSink):
             if unfilled:
                 for number in sorted(set(range(len(batch))) - (set() if has_items else stage.matched())):
                     refuse_new_row(self._name, batch[number][0].row, unfilled)
+            if has_rows and (doubtful := {n for n, (it, _) in enumerate(batch) if twins.could_be_one(it.row)}):
+                for number in sorted(doubtful - stage.matched()):
+                    twins.note_new(batch[number][0].row)
             if has_errors:
                 self._with_errors.update(batch[number][0].row.position for number in stage.matched(not_null=error))
 
