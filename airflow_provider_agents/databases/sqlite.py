@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, ClassVar
 from uuid import UUID
@@ -31,6 +31,7 @@ class _Syntax(Syntax):
         UUID: "CHAR(36)",
         bytes: "BLOB",
     }
+    kept_as_text = (date, datetime, Naive, UUID)
     stages_in_a_table = True  # CAST does not convert as a column does.
 
     def parameter(self, value: Any, text: str, column: TableColumn) -> Any:

@@ -60,6 +60,8 @@ class Syntax:
     """For a vector. With none it is JSON."""
     kinds: ClassVar[Mapping[str, type]] = {}
     """Patterns of the types that hold something else here than their names suggest."""
+    kept_as_text: ClassVar[tuple[type, ...]] = ()
+    """The kinds of column that keep a value as it was spelled."""
     has_primary_keys: ClassVar[bool] = True
     cast_function: ClassVar[str] = "CAST"
     """One that gives NULL for a bad value, where there is one: an error would not say which row it was."""

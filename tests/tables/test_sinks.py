@@ -2,8 +2,10 @@
 
 import io
 import json
+import re
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from uuid import UUID
 
 import pyarrow.parquet
 import pytest
@@ -171,6 +173,28 @@ def test_a_key_gets_no_twin_in_a_column_where_sqlite_tells_a_number_from_its_tex
 
 
 @pytest.mark.parametrize(
+    ("column", "stored", "key"),
+    [
+        ("DATETIME", "2026-01-31 10:00:00.000000", datetime(2026, 1, 31, 10, tzinfo=UTC)),
+        ("DATETIME", "2026-01-31T15:30+05:30", "2026-01-31 10:00Z"),
+        ("DATE", "2026-01-31 00:00:00", "2026-01-31"),
+        ("TEXT", "2026-01-31 00:00:00", date(2026, 1, 31)),
+        ("TEXT", str(UUID(int=0xABC)).upper(), UUID(int=0xABC)),
+        ("UUID", str(UUID(int=0xABC)).upper(), str(UUID(int=0xABC))),
+    ],
+)
+def test_nor_does_a_time_or_a_uuid_that_the_table_spells_otherwise(new_db, column, stored, key):
+    (lite := new_db("sqlite"))(f"CREATE TABLE labels (id {column}, result TEXT)")
+    lite(f"INSERT INTO labels VALUES ('{stored}', 'old')")
+    with pytest.raises(AgentConfigError, match=re.escape(f"the table labels has it as '{stored}'")):
+        sink([key], kind=type(key))
+    lite("UPDATE labels SET id = replace(replace(id, '31', '30'), 'C', 'D')")
+    for result in "first", "second":
+        write(sink([key], kind=type(key)), {key: result})
+    assert lite("SELECT result FROM labels") == [("old",), ("second",)]
+
+
+@pytest.mark.parametrize(
     ("column", "stored", "keys"),
     [
         ("", [1, 2], ["x", "y"]),
@@ -178,6 +202,7 @@ def test_a_key_gets_no_twin_in_a_column_where_sqlite_tells_a_number_from_its_tex
         ("TEXT", ["1.1", "007"], ["1.10", "7"]),
         ("TEXT", ["7", "007", "-1"], [7, -1, -2]),
         ("TEXT", ["01"], ["01", 1]),
+        ("TEXT", ["2026-01-31 00:00"], ["2026-01-31"]),
         ("TEXT", [str(10**30)], [10**30 + 1]),
     ],
 )

@@ -67,7 +67,7 @@ class StagedSink(TableSink):
         self._with_errors: set[int] = set()
         """The positions of the rows that have one in the table."""
         stage = Stage(database, self._table, self._keys)
-        twins = Twins(name, self._keys)
+        twins = Twins(name, self._keys, database.syntax.kept_as_text)
         self._check_keys(database, stage, rows, unfilled_column(existing, self._columns), twins)
         twins.refuse(lambda: (key for key, _ in self._stored_keys(database)), rows, others)
 

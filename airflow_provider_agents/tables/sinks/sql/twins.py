@@ -1,34 +1,47 @@
-"""Keys that look new to a table, which has the same number in another form: 7 as `'007'`, or `'1'` as 1."""
+"""Keys that look new to a table, which has the same number, time or UUID in another form: 7 as `'007'`, say."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from decimal import MAX_PREC, Context, Decimal
 from typing import Any
+from uuid import UUID
 
+from airflow_provider_agents.databases.cells import in_utc
 from airflow_provider_agents.databases.schema import TableColumn
 from airflow_provider_agents.errors import AgentConfigError
 from airflow_provider_agents.storage.spool import Spool
 from airflow_provider_agents.tables.row import Key, Row
 
 _EXACT = Context(prec=MAX_PREC)
+_READERS: tuple[Callable[[str], object], ...] = (
+    lambda text: Decimal(text).normalize(_EXACT),
+    lambda text: in_utc(datetime.fromisoformat(text)),
+    UUID,
+)
 
 
 class Twins:
-    """The search for them. It reads the table's keys only if a new key could be one."""
+    """The search for them. It reads the table's keys only if a new key could be one.
 
-    def __init__(self, table: str, columns: Sequence[TableColumn]) -> None:
+    :param kept_as_text: The kinds of column that the database does not convert, whatever their names say.
+    """
+
+    def __init__(self, table: str, columns: Sequence[TableColumn], kept_as_text: Collection[type] = ()) -> None:
         self._table = table
         self._kinds = [column.kind for column in columns]
+        self._kept_as_text = kept_as_text
         self._new: Spool[Key] = Spool()
 
     def could_be_one(self, row: Row) -> bool:
-        """Whether it has a number for a column of text, or any number for one that may convert nothing."""
+        """Whether it has such a value for a column of text, or even its text for one that may convert nothing."""
         return any(
-            _is_number(part) if kind is str else kind in (None, bytes) and _number_in(part) is not None
+            (not isinstance(part, str) if kind is str else kind in (None, bytes, *self._kept_as_text))
+            and _value_in(part) is not None
             for part, kind in zip(row.key.values(), self._kinds, strict=True)
         )
 
@@ -37,17 +50,17 @@ class Twins:
 
     def refuse(self, stored: Callable[[], Iterable[Key]], rows: Iterable[Row], others: Iterable[Key]) -> None:
         """A stored key that another of the source's rows has is that row's, and no twin."""
-        if not (wanted := {hash(_as_numbers(key)) for key in self._new}):
+        if not (wanted := {hash(_by_value(key)) for key in self._new}):
             return
         alike: defaultdict[Key, list[Key]] = defaultdict(list)
         for old in stored():
-            if hash(numbers := _as_numbers(old)) in wanted:
-                alike[numbers].append(old)
+            if hash(values := _by_value(old)) in wanted:
+                alike[values].append(old)
         pairs = {
             _spelled(old): (key, old)
             for key in self._new
-            for old in alike.get(_as_numbers(key), ())
-            if all(_is_number(a) or _is_number(b) or str(a) == str(b) for a, b in zip(key, old, strict=True))
+            for old in alike.get(_by_value(key), ())
+            if all(map(self._is_same, key, old, self._kinds))
         }
         for spelling in map(_spelled, itertools.chain((row.key.values() for row in rows), others) if pairs else ()):
             if spelling in pairs and spelling != _spelled(pairs[spelling][0]):
@@ -58,19 +71,20 @@ class Twins:
                 "row would get a twin. Give the source's keys in the table's form, or convert the table's."
             )
 
+    def _is_same(self, part: Any, old: Any, kind: type | None) -> bool:
+        """Two texts for one value are two keys, as the versions 1.1 and 1.10 are, but in a column of such values."""
+        return part == old or kind in self._kept_as_text or not (isinstance(part, str) and isinstance(old, str))
 
-def _is_number(part: Any) -> bool:
-    return isinstance(part, int | float | Decimal)
 
-
-def _number_in(part: Any) -> Decimal | None:
-    with suppress(ArithmeticError):
-        return Decimal(str(part)).normalize(_EXACT)
+def _value_in(part: Any) -> object:
+    for read in _READERS:
+        with suppress(ValueError, ArithmeticError):
+            return read(str(part))
     return None
 
 
-def _as_numbers(key: Key) -> Key:
-    return _spelled(part if (number := _number_in(part)) is None else number for part in key)
+def _by_value(key: Key) -> Key:
+    return _spelled(part if (value := _value_in(part)) is None else value for part in key)
 
 
 def _spelled(key: Iterable[Any]) -> Key:
