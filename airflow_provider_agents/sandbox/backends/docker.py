@@ -175,6 +175,8 @@ class ContainerWorkspace(remote.RemoteWorkspace):
                     return
                 await (stdout if stream == 1 else stderr)(chunk)
 
+        if timeout:  # A container that is out of processes may not start the one that is to kill this.
+            argv = ["timeout", "-s", "KILL", str(math.ceil(timeout) + 1), *argv]
         # The command waits for a line first, or the SDK's HTTP client could swallow the start of its output.
         exec_id, connection = await self._call(self._attach, sh('read -r _; exec "$@"', *argv))
         reader, writer = await asyncio.open_connection(sock=connection, limit=CHUNK_BYTES)

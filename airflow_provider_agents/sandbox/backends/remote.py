@@ -19,7 +19,8 @@ from airflow_provider_agents.sandbox.streams import Sink, Source, StreamingWorks
 WORKSPACE = "/workspace"
 _MARK = "AIRFLOW_AGENTS_COMMAND"
 _PROBE_SECONDS = 20
-_KILL_ATTEMPTS = 10
+_KILL_ATTEMPTS = 20
+_SECONDS_BETWEEN_KILLS = 0.25
 # Only built-ins, so that it works in a sandbox that has run out of processes: `read` drops the NULs of an environment.
 _KILL = """
 for pass in 1 2 3; do for folder in /proc/[0-9]*; do
@@ -77,6 +78,8 @@ class RemoteWorkspace(StreamingWorkspace):
         for _ in range(_KILL_ATTEMPTS):  # In a sandbox that is out of processes, the runtime may fail to start it.
             if not await self._probe(sh(_KILL, mark)):
                 return
+            await asyncio.sleep(_SECONDS_BETWEEN_KILLS)
+        raise WorkspaceUnavailableError("a command in it could not be stopped")
 
     async def _probe(self, argv: Sequence[str]) -> int | None:
         """Raise if the service says that the sandbox is gone. Any other error proves nothing."""

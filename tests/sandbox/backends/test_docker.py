@@ -12,6 +12,7 @@ import pytest
 from airflow.providers.agents import DockerSandboxBackend, SandboxSpec, SandboxTerminalError
 
 from airflow_provider_agents import testing
+from airflow_provider_agents.sandbox.backends import remote
 from airflow_provider_agents.testing import call
 from tests.support.backends import results, shell
 
@@ -44,6 +45,23 @@ def test_memory_and_processes_are_limited_and_the_sandbox_survives_both(docker_b
         spec=SandboxSpec(memory_mb=100),
     )
     assert (hog["exit_code"], "Cannot fork" in swarm["stderr"], after["stdout"]) == (137, True, "1\n")
+
+
+def test_a_command_ends_after_its_time_even_if_nothing_can_be_started_to_kill_it(docker_backend, monkeypatch):
+    monkeypatch.setattr(remote, "_KILL", "true")
+    _, after = results(
+        call("run_command", command="tail -f /dev/null & tail -f /dev/null", timeout_seconds=1),
+        call("run_command", command="while grep -qsx tail /proc/[0-9]*/comm; do sleep 0.2; done", timeout_seconds=30),
+        backend=docker_backend,
+    )
+    assert after["exit_code"] == 0
+
+
+def test_a_command_that_could_not_be_killed_is_not_said_to_be(docker_backend, monkeypatch):
+    monkeypatch.setattr(remote, "_KILL", "false")
+    monkeypatch.setattr(remote, "_KILL_ATTEMPTS", 2)
+    with pytest.raises(SandboxTerminalError, match="could not be stopped"):
+        results(call("run_command", command="sleep 600", timeout_seconds=1), backend=docker_backend)
 
 
 def test_a_container_has_labels_and_a_cpu_limit_and_ends_with_the_run(docker_backend, api):
