@@ -172,6 +172,13 @@ def test_a_key_gets_no_twin_in_a_column_where_sqlite_tells_a_number_from_its_tex
         sink(keys, kind=str)
 
 
+@pytest.mark.parametrize(("column", "said"), [("", "has it as '1'"), ("BLOB", "cannot hold")])
+def test_nor_does_a_key_of_a_source_that_has_only_whole_numbers(new_db, column, said):
+    new_db("sqlite")(f"CREATE TABLE labels (id {column}, result TEXT)", "INSERT INTO labels VALUES ('1', 'old')")
+    with pytest.raises(AgentConfigError, match=said):
+        sink([1])
+
+
 @pytest.mark.parametrize(
     ("column", "stored", "key"),
     [
@@ -252,6 +259,15 @@ def test_such_a_column_takes_the_kind_of_keys_that_it_has(new_db, keys):
     for result in "old", "new":
         write(sink(keys, kind=type(keys[0])), dict.fromkeys(keys, result))
     assert lite("SELECT * FROM labels") == [(key, "new") for key in keys]
+
+
+@pytest.mark.parametrize("key", [float(123456789012345678), -(2.0**53)])
+def test_a_float_that_may_have_lost_digits_is_no_key_for_whole_numbers(lite, key):
+    lite("CREATE TABLE labels (id BIGINT, result TEXT)", "INSERT INTO labels VALUES (123456789012345678, 'old')")
+    with pytest.raises(AgentConfigError, match=re.escape(f"the key {key!r} is a float, which has lost any digits")):
+        sink([key], kind=float)
+    assert write(sink([2.0**53 - 1], kind=float), {2.0**53 - 1: "new"})[0] == {}
+    assert lite("SELECT * FROM labels") == [(123456789012345678, "old"), (2**53 - 1, "new")]
 
 
 def test_a_text_key_is_not_put_in_quotes_for_a_column_of_json(lite):

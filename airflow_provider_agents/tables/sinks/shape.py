@@ -140,6 +140,16 @@ def unfilled_column(existing: Sequence[TableColumn], written: Mapping[str, Table
     return next((c for c in existing if not (c.nullable or c.has_default or c in written.values())), None)
 
 
+def refuse_rounded_key(table: str, row: Row, columns: Mapping[str, TableColumn]) -> None:
+    """From 2**53 on, one float stands for several whole numbers, so there is no telling which row is meant."""
+    for name, value in row.key.items():
+        if isinstance(value, float) and abs(value) >= 2**53 and columns[name].kind is int:
+            raise AgentConfigError(
+                f"the key {value!r} is a float, which has lost any digits past its 15th, and the table {table} has "
+                f"whole numbers in {columns[name].name}. Have the source give them as whole numbers or as text."
+            )
+
+
 def refuse_new_row(table: str, row: Row, unfilled: TableColumn) -> NoReturn:
     refuse(table, f"it has no row {row.label}, and nothing would fill its column {unfilled.name} in a new one")
 

@@ -22,6 +22,7 @@ from airflow_provider_agents.tables.sinks.shape import (
     refuse,
     refuse_new_row,
     refuse_repeated_key,
+    refuse_rounded_key,
     unfilled_column,
 )
 from airflow_provider_agents.tables.sinks.sql.collation import refuse_merged_keys
@@ -177,6 +178,7 @@ class SQLAlchemySink(TableSink):
         has_repeated_keys = connection.execute(repeated.limit(1)).first() is not None
         twins = Twins(name, [self._columns[key] for key in self._shape.keys])
         for row in rows:
+            refuse_rounded_key(name, row, self._columns)
             for key, value in row.key.items():
                 if not self._keeps(key, value):
                     refuse(name, f"{key} is {self._columns[key].type}, which would change the key {value!r}")

@@ -21,6 +21,7 @@ from airflow_provider_agents.tables.sinks.shape import (
     refuse,
     refuse_new_row,
     refuse_repeated_key,
+    refuse_rounded_key,
     unfilled_column,
 )
 from airflow_provider_agents.tables.sinks.sql.collation import refuse_merged_keys
@@ -208,6 +209,8 @@ class StagedSink(TableSink):
         has_errors = error is not None and has_rows and database.has_values(self._table, error)
 
         def check(batch: _Batch) -> None:
+            for it, _ in batch:
+                refuse_rounded_key(self._name, it.row, self._columns)
             stage.load(_cells_in(batch))
             for change in stage.changed(spelling=True).values():
                 refuse(self._name, change)
