@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 import uuid
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -19,7 +21,6 @@ from airflow_provider_agents.sandbox.streams import Sink, Source, StreamingWorks
 WORKSPACE = "/workspace"
 _MARK = "AIRFLOW_AGENTS_COMMAND"
 _PROBE_SECONDS = 20
-_KILL_ATTEMPTS = 20
 _SECONDS_BETWEEN_KILLS = 0.25
 # Only built-ins, so that it works in a sandbox that has run out of processes: `read` drops the NULs of an environment.
 _KILL = """
@@ -60,7 +61,7 @@ class RemoteWorkspace(StreamingWorkspace):
             raise ValueError("A command cannot hold a NUL character.")
         try:
             async with asyncio.timeout(timeout):
-                code = await self.execute(command, stdout, stderr, stdin, timeout)
+                code = await self.execute(command, stdout, stderr, stdin, None if timeout == math.inf else timeout)
         except WorkspaceUnavailableError:
             raise
         except Exception:
@@ -75,11 +76,12 @@ class RemoteWorkspace(StreamingWorkspace):
         return code
 
     async def _kill(self, mark: str) -> None:
-        for _ in range(_KILL_ATTEMPTS):  # In a sandbox that is out of processes, the runtime may fail to start it.
-            if not await self._probe(sh(_KILL, mark)):
-                return
+        """Try until the kill is seen to end well. In a sandbox that is out of processes, it may fail to start."""
+        deadline = time.monotonic() + _PROBE_SECONDS
+        while await self._probe(sh(_KILL, mark)) != 0:
+            if time.monotonic() >= deadline:
+                raise WorkspaceUnavailableError("a command in it could not be stopped")
             await asyncio.sleep(_SECONDS_BETWEEN_KILLS)
-        raise WorkspaceUnavailableError("a command in it could not be stopped")
 
     async def _probe(self, argv: Sequence[str]) -> int | None:
         """Raise if the service says that the sandbox is gone. Any other error proves nothing."""

@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import json
+import math
 import socket
 import sys
 import threading
@@ -57,9 +58,15 @@ def test_a_command_ends_after_its_time_even_if_nothing_can_be_started_to_kill_it
     assert after["exit_code"] == 0
 
 
-def test_a_command_that_could_not_be_killed_is_not_said_to_be(docker_backend, monkeypatch):
-    monkeypatch.setattr(remote, "_KILL", "false")
-    monkeypatch.setattr(remote, "_KILL_ATTEMPTS", 2)
+def test_a_command_may_have_all_the_time_that_it_needs(docker_backend):
+    limits = {"default_command_timeout": math.inf, "max_command_timeout": math.inf}
+    assert shell("echo done", backend=docker_backend, **limits)["stdout"] == "done\n"
+
+
+@pytest.mark.parametrize("kill", ["false", "sleep 600"], ids=["it fails", "it gets no answer"])
+def test_a_command_that_could_not_be_killed_is_not_said_to_be(docker_backend, monkeypatch, kill):
+    monkeypatch.setattr(remote, "_KILL", kill)
+    monkeypatch.setattr(remote, "_PROBE_SECONDS", 1)
     with pytest.raises(SandboxTerminalError, match="could not be stopped"):
         results(call("run_command", command="sleep 600", timeout_seconds=1), backend=docker_backend)
 

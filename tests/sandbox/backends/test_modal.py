@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import socket
 import subprocess
 import sys
@@ -50,6 +51,11 @@ def test_every_field_reaches_modal(modal, gpu):
 def test_an_exit_code_of_minus_one_is_a_timeout(modal):
     ran = shell("echo begun; exit 124", backend=ModalSandboxBackend())
     assert (ran["exit_code"], ran["stdout"], "timed out" in ran["error"]) == (None, "begun\n", True)
+
+
+def test_a_command_may_have_all_the_time_that_it_needs(modal):
+    limits = {"default_command_timeout": math.inf, "max_command_timeout": math.inf}
+    assert shell("echo done", backend=ModalSandboxBackend(), **limits)["stdout"] == "done\n"
 
 
 def test_a_command_that_is_too_long_goes_back_to_the_model(modal):
