@@ -9,6 +9,7 @@ import uuid
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import ClassVar
 
 import anyio
 from airflow.sdk import get_current_context
@@ -38,6 +39,8 @@ class RemoteWorkspace(StreamingWorkspace):
     """
 
     env: Mapping[str, str]
+    unreachable: ClassVar[tuple[type[Exception], ...]] = (ConnectionError,)
+    """What `execute` raises if the way to the sandbox is broken or barred. The model is never told of these."""
 
     @abstractmethod
     async def execute(
@@ -63,6 +66,9 @@ class RemoteWorkspace(StreamingWorkspace):
             async with asyncio.timeout(timeout):
                 code = await self.execute(command, stdout, stderr, stdin, None if timeout == math.inf else timeout)
         except WorkspaceUnavailableError:
+            raise
+        except self.unreachable:
+            await self._probe(sh(_KILL, mark))  # It may fail for the same cause, and must not hide that.
             raise
         except Exception:
             await self._kill(mark)

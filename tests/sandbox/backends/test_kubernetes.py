@@ -25,6 +25,7 @@ from airflow.providers.agents import (
 )
 
 from airflow_provider_agents import testing
+from airflow_provider_agents.sandbox.backends import remote
 from airflow_provider_agents.sandbox.backends.kubernetes import network
 from airflow_provider_agents.sandbox.backends.kubernetes.cluster import Cluster, ClusterError
 from airflow_provider_agents.sandbox.streams import Tail, sh
@@ -192,7 +193,8 @@ def test_a_new_node_that_refuses_a_pull_and_an_exec_is_waited_for(namespace, mon
         {"reason": "ErrImagePull", "message": "pull QPS exceeded"},
         {"reason": "ImagePullBackOff", "message": 'Back-off pulling image "python:3.13-slim"'},
     ]
-    execs, usual_pod, usual_connect = [500], Cluster.pod, aiohttp.ClientSession.ws_connect
+    execs, usual_pod, usual_connect = [500] * 3, Cluster.pod, aiohttp.ClientSession.ws_connect
+    monkeypatch.setattr(remote, "_PROBE_SECONDS", 1)  # The node is away for longer than a kill is tried.
     monkeypatch.setattr(Cluster, "pod", pod)
     monkeypatch.setattr(aiohttp.ClientSession, "ws_connect", connect)
     assert (shell("echo hi", backend=namespace.backend(), spec=OPEN)["stdout"], pulls, execs) == ("hi\n", [], [])

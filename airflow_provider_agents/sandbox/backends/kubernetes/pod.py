@@ -48,6 +48,7 @@ class PodWorkspace(remote.RemoteWorkspace):
     cluster: Cluster
     pod: Manifest
     env: Mapping[str, str]
+    unreachable = (ConnectionError, ClusterError)
 
     @classmethod
     async def when_ready(cls, cluster: Cluster, name: str) -> PodWorkspace:
