@@ -270,6 +270,19 @@ def test_a_float_that_may_have_lost_digits_is_no_key_for_whole_numbers(lite, key
     assert lite("SELECT * FROM labels") == [(123456789012345678, "old"), (2**53 - 1, "new")]
 
 
+@pytest.mark.parametrize("column", ["NUMERIC(20, 0)", "TEXT"])
+def test_nor_is_it_one_for_decimals_or_text(lite, column):
+    lite(f"CREATE TABLE labels (id {column}, result TEXT)", "INSERT INTO labels VALUES ('123456789012345678', 'old')")
+    with pytest.raises(AgentConfigError, match="is a float, which has lost any digits"):
+        sink([float(123456789012345678)], kind=float)
+
+
+def test_a_column_of_floats_takes_it(lite):
+    lite("CREATE TABLE labels (id DOUBLE, result TEXT)", "INSERT INTO labels VALUES (1e20, 'old')")
+    write(sink([1e20], kind=float), {1e20: "new"})
+    assert lite("SELECT * FROM labels") == [(1e20, "new")]
+
+
 def test_a_text_key_is_not_put_in_quotes_for_a_column_of_json(lite):
     lite("CREATE TABLE labels (id JSON, result TEXT)")
     with pytest.raises(AgentConfigError, match="id is JSON, which cannot hold text"):

@@ -143,10 +143,10 @@ def unfilled_column(existing: Sequence[TableColumn], written: Mapping[str, Table
 def refuse_rounded_key(table: str, row: Row, columns: Mapping[str, TableColumn]) -> None:
     """From 2**53 on, one float stands for several whole numbers, so there is no telling which row is meant."""
     for name, value in row.key.items():
-        if isinstance(value, float) and abs(value) >= 2**53 and columns[name].kind is int:
+        if isinstance(value, float) and abs(value) >= 2**53 and columns[name].kind is not float:
             raise AgentConfigError(
-                f"the key {value!r} is a float, which has lost any digits past its 15th, and the table {table} has "
-                f"whole numbers in {columns[name].name}. Have the source give them as whole numbers or as text."
+                f"the key {value!r} is a float, which has lost any digits past its 15th, and the table {table} keeps "
+                f"every digit in {columns[name].name}. Have the source give its keys as whole numbers or as text."
             )
 
 
