@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from airflow_provider_agents.errors import InputError
 from airflow_provider_agents.hitl.coordinator import HITLCoordinator
-from airflow_provider_agents.hitl.edits import CHANGED_BY_VALIDATION, InvalidAnswer, OutputEditor, first_of, parsed
+from airflow_provider_agents.hitl.edits import CHANGED_BY_VALIDATION, InvalidAnswer, OutputEditor
 from airflow_provider_agents.hitl.questions import Answer, Question, Reply
 from airflow_provider_agents.hitl.review import edited_output
 from airflow_provider_agents.journal.scope import Scope
@@ -23,6 +23,7 @@ from airflow_provider_agents.tables.checks.labels import LabelLog
 from airflow_provider_agents.tables.decisions import DECIDED, Decision, decision_key
 from airflow_provider_agents.tables.held import HeldRows
 from airflow_provider_agents.tables.outcome import Draft, Outcome, State
+from airflow_provider_agents.tables.review_reply import checked_changes
 from airflow_provider_agents.tables.row import Row
 from airflow_provider_agents.values import exact
 from airflow_provider_agents.values.data import digest
@@ -314,38 +315,10 @@ class RowReview:
         return OutputEditor(self._spec.output_type, restore_output(value, seen))
 
     def _check(self, reply: Reply, rows: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """Return the edits and the rejections by row. One that is invalid keeps the whole answer from being applied."""
-        by_label = {row["row"].partition("=")[2]: row for row in rows} | {row["row"]: row for row in rows}
+        def editor_of(row: dict[str, Any]) -> OutputEditor | None:
+            return self._editor(row["id"], row["output"]) if row["id"] in self.held else None
 
-        def named(name: Any) -> dict[str, Any]:
-            if str(name) not in by_label:
-                raise InvalidAnswer(
-                    f"the question has no row {name!r}. Name one as it is listed, such as {rows[0]['row']}"
-                )
-            return by_label[str(name)]
-
-        given = {} if reply.edit is None else parsed(reply.edit)
-        if not isinstance(given, dict):
-            raise InvalidAnswer(f'the edit must give an output for each row, such as {{"{rows[0]["row"]}": ...}}')
-        rejected = [named(name)["row"] for name in reply.rejected_rows]
-        reasons = {named(name)["row"]: self._scope.journal.mask(reason) for name, reason in reply.reasons.items()}
-        edits, invalid, faults = {}, [], []
-        for row, edit in ((named(name), edit) for name, edit in given.items()):
-            if row["row"] in rejected:
-                raise InvalidAnswer(f"row {row['row']} is both edited and rejected")
-            if row["id"] in self.held:
-                try:
-                    edited = self._editor(row["id"], row["output"]).apply(edit)
-                except InvalidAnswer as error:
-                    invalid.append(f"in row {row['row']}, {error}")
-                    faults += [it | {"row": row["row"]} for it in error.faults or [{"path": [], "text": str(error)}]]
-                    continue
-                if as_json(edited) != row["output"] or not is_as_typed(edited, edit, row["output"]):
-                    edits[row["row"]] = {"edit": edit, "output": as_json(edited)}
-        if invalid:
-            raise InvalidAnswer(first_of(invalid), faults)
-        changes = {"edits": edits, "rejected": rejected} | ({"reasons": reasons} if reasons else {})
-        return changes if edits or rejected else None
+        return checked_changes(reply, rows, editor_of, self._scope.journal.mask)
 
 
 def _before_any_other() -> float:
